@@ -33,6 +33,9 @@ def test_the_directml_variable_counts_when_ours_is_unset(setenv, own, expected):
         ("ANYGPU_LOG", "99", "log", Log.IR),
         ("ANYGPU_LOG", "", "log", Log.NORMAL),
         ("ANYGPU_DEBUG", "2", "log", Log.SOURCE),
+        ("ANYGPU_OUT_OF_RANGE", ' "Ignore" ', "ignores_out_of_range", True),
+        ("ANYGPU_OUT_OF_RANGE", "raise", "ignores_out_of_range", False),
+        ("ANYGPU_OUT_OF_RANGE", None, "ignores_out_of_range", False),
         ("ANYGPU_CHECK", "ON", "check", Check.CLUSTERS),
         ("ANYGPU_CHECK", "'Ops'", "check", Check.OPS),
         ("ANYGPU_CPU_OPS", '"MatMul", Conv* ;Exp', "cpu_ops", ("matmul", "conv*", "exp")),
@@ -47,7 +50,12 @@ def test_spaces_quotes_and_case_do_no_harm(setenv, name, text, field, value):
 
 @pytest.mark.parametrize(
     ("name", "advice"),
-    [("ANYGPU_LOG", "silent, normal"), ("ANYGPU_CHECK", "ops"), ("ANYGPU_CACHE_LIMIT", "500M")],
+    [
+        ("ANYGPU_LOG", "silent, normal"),
+        ("ANYGPU_CHECK", "ops"),
+        ("ANYGPU_CACHE_LIMIT", "500M"),
+        ("ANYGPU_OUT_OF_RANGE", "raise, ignore"),
+    ],
 )
 def test_a_wrong_value_is_told_the_right_ones(setenv, name, advice):
     setenv(**{name: "-x"})

@@ -35,6 +35,13 @@ class Check(enum.IntEnum):
     OPS = 2  # no clusters are formed
 
 
+class OutOfRange(enum.IntEnum):
+    """What an index out of range does in a gather or a scatter."""
+
+    RAISE = 0
+    IGNORE = 1
+
+
 @dataclass(frozen=True)
 class Settings:
     visible_devices: str | None
@@ -48,6 +55,7 @@ class Settings:
     report_dir: Path | None  # where `anygpu run` collects each process's report
     save_steps: Path | None
     tune_seconds: float | None
+    ignores_out_of_range: bool  # a gather gives zeros and a scatter drops the update, as on CUDA
 
     @property
     def debug(self) -> int:
@@ -90,6 +98,14 @@ def _choice(name: str, levels: type[enum.IntEnum], **others: int) -> int | None:
     if (level := {**_TRUTHS, **others, **named}.get(value)) is None:
         raise SettingError(f"{name}={value} is unknown; the choices are {', '.join(named)}")
     return level
+
+
+def _word(name: str, words: type[enum.IntEnum]) -> int | None:
+    """For choices that have no order, where a number or "on" could mean either."""
+    named = {word.name.lower(): word.value for word in words}
+    if (value := (_read(name) or "").lower()) and value not in named:
+        raise SettingError(f"{name}={value} is unknown; the choices are {', '.join(named)}")
+    return named.get(value)
 
 
 def _log() -> Log:
@@ -135,4 +151,5 @@ def settings() -> Settings:
         report_dir=_folder("ANYGPU_REPORT_DIR"),
         save_steps=_folder("ANYGPU_SAVE_STEPS"),
         tune_seconds=_seconds("ANYGPU_TUNE"),
+        ignores_out_of_range=_word("ANYGPU_OUT_OF_RANGE", OutOfRange) == OutOfRange.IGNORE,
     )
