@@ -10,7 +10,7 @@ import pytest
 from anygpu.cli import cases, clblast
 from anygpu.cli.case import Product
 from anygpu.cli.main import main
-from anygpu.kernels import functions
+from anygpu.kernels.language import functions
 from anygpu.runtime import peaks
 
 COMMAND = "import runpy; runpy.run_module('anygpu', run_name='__main__')"

@@ -20,9 +20,9 @@ from anygpu.ir.graph import Graph, Invalid, Op
 from anygpu.ir.loops import loop
 from anygpu.ir.sizes import Scope
 from anygpu.ir.value import apply
-from anygpu.kernels import recurrence_gpu
 from anygpu.kernels.kernel import Repeat, kernels_in
 from anygpu.kernels.profile import PROFILES
+from anygpu.kernels.schedules.gpu import recurrence as recurrence_gpu
 from anygpu.runtime import standalone
 
 tanh = functools.partial(apply, "tanh")

@@ -11,7 +11,7 @@ import pytest
 from anygpu.cli.main import main
 from anygpu.ir import evaluate
 from anygpu.ir.sizes import Scope
-from anygpu.kernels import functions
+from anygpu.kernels.language import functions
 from anygpu.runtime import step_file
 from anygpu.runtime.checks import CHECKS
 from anygpu.runtime.step_file import SavedStep, Spread

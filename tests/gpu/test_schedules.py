@@ -13,8 +13,8 @@ from graphs import assert_same, computed, graph_of, whole
 from anygpu.compiler.program import compile_graph
 from anygpu.ir import compose
 from anygpu.ir.sizes import Scope
-from anygpu.kernels import tilings
 from anygpu.kernels.profile import PROFILES, plainer
+from anygpu.kernels.schedules.gpu import tilings
 from anygpu.runtime import builds, preparing, probe, selftest, standalone
 from anygpu.runtime.binding import Slot
 from anygpu.runtime.checks import CHECKS
@@ -50,7 +50,7 @@ def test_any_tiling_gives_any_product(device, seed):
         return compose.matmul(a, b) + bias
 
     arrays = [*stored, whole(n)]
-    tunable = kernels(layer, *arrays)[0].steps[0].tunable
+    tunable = kernels(layer, *arrays)[0].sections[0].tunable
     tiling = draw.choice(list(tilings.every(tunable.work, GCN)))
     profile = replace(GCN, choices={tunable.key: (*astuple(tiling), draw.choice([0, 1, 3]))})
     assert kernels(layer, *arrays, profile=profile)[0].group == tiling.group
@@ -80,7 +80,7 @@ def test_a_whole_group_sums_by_subgroups(device_as, monkeypatch):
     assert "sub_group" not in kernels(lambda x: x.sum(1), x, profile=PROFILES["sm61"])[0].source
     assert_same(computed(device, lambda x: x.sum(1), x), [x.sum(1)])
     if "cl_intel_subgroups" in device.info.extensions:
-        monkeypatch.setattr("anygpu.kernels.reduce._subgroup_function", lambda _: "-")
+        monkeypatch.setattr("anygpu.kernels.schedules.reduce._subgroup_function", lambda _: "-")
         assert (computed(device, lambda x: x.sum(1), x)[0] != x.sum(1)).any()
 
 

@@ -14,8 +14,8 @@ from anygpu.cli.main import main
 from anygpu.compiler.program import compile_graph
 from anygpu.ir import compose
 from anygpu.ir.sizes import Scope
-from anygpu.kernels import choices
 from anygpu.kernels.profile import PROFILES
+from anygpu.kernels.schedules import choices
 from anygpu.runtime import preparing, standalone, step_file, tuning
 from anygpu.runtime.binding import Slot
 from anygpu.runtime.step_file import SavedStep, Spread
@@ -119,7 +119,7 @@ def test_a_tuned_script_finds_its_schedules_unless_it_is_deterministic(python, t
     script.write_text("""
 import sys, tensorflow as tf
 from anygpu.runtime import tuning
-from anygpu.kernels import choices
+from anygpu.kernels.schedules import choices
 real = choices.with_choice
 choices.with_choice = lambda *x: print("chosen", x[-1]) or real(*x)
 if sys.argv[1:]:

@@ -57,7 +57,7 @@ class Figures:
 
     @property
     def multiply_adds(self) -> int:
-        return sum(hint(step.multiply_adds) for step in self.kernel.steps)
+        return sum(hint(step.multiply_adds) for step in self.kernel.sections)
 
     @property
     def fill(self) -> float:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from anygpu.ir.sizes import Atom, Axis, Size, Symbol, fold, hint, leaves
-from anygpu.kernels.code import Access, Binding, Step
 from anygpu.kernels.kernel import Kernel
+from anygpu.kernels.section import Access, Binding, Section
 from anygpu.kernels.work import Buffer
 
 SECTOR = 32  # bytes; the least that memory delivers
@@ -31,7 +31,7 @@ class Traffic:
 def of(kernel: Kernel) -> Traffic:
     asked = Counter[tuple[Buffer, bool]]()
     needed = touched = turns = 0.0
-    for step in kernel.steps:
+    for step in kernel.sections:
         waves, longest = _Waves(step, kernel.group), 0.0
         for access in step.accesses:
             repeats, lanes, addresses = waves.run(access)
@@ -55,7 +55,7 @@ def _distinct(rows: Any) -> Any:
 
 
 class _Waves:
-    def __init__(self, step: Step, group: int) -> None:
+    def __init__(self, step: Section, group: int) -> None:
         items = max(hint(step.items), 1)
         firsts = np.arange(_SAMPLES) * items // _SAMPLES // _WAVE * _WAVE
         item = np.minimum(firsts[:, None] + np.arange(_WAVE), items - 1)

@@ -22,8 +22,8 @@ from anygpu.cli.main import CommandError, positive
 from anygpu.cli.step import read
 from anygpu.compiler.program import compile_graph
 from anygpu.ir.sizes import Scope, hint
-from anygpu.kernels import choices
-from anygpu.kernels.code import Tunable
+from anygpu.kernels.schedules import choices
+from anygpu.kernels.section import Tunable
 from anygpu.messages import counted, say
 from anygpu.runtime import tuning
 from anygpu.runtime.device import Device

@@ -9,9 +9,9 @@ import heapq
 from collections.abc import Iterator, Mapping, Sequence
 
 from anygpu.compiler.order import Order
-from anygpu.kernels.code import Step
 from anygpu.kernels.kernel import ARGUMENT_BYTES, Launches, Repeat, argument_bytes, assemble
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import looks_within
 
 _LONGEST_CHAIN = 48  # steps; build time grows faster than a kernel's length
@@ -19,22 +19,22 @@ _SLACK = 16  # a chained step stays chained until it has grown by this factor
 
 
 def chains(
-    steps: Mapping[int, Sequence[Step | Repeat]], order: Order, profile: Profile
+    steps: Mapping[int, Sequence[Section | Repeat]], order: Order, profile: Profile
 ) -> Launches:
     # A GPU runs a chain on one compute unit, and a CPU on one core.
     limit = 128 * profile.group_size if profile.is_gpu else 1 << 20
 
-    def is_small(step: Step | Repeat) -> bool:
-        return isinstance(step, Step) and not step.group and looks_within(step.effort, limit)
+    def is_small(step: Section | Repeat) -> bool:
+        return isinstance(step, Section) and not step.group and looks_within(step.effort, limit)
 
-    def joins(chain: list[Step], step: Step) -> bool:
+    def joins(chain: list[Section], step: Section) -> bool:
         return (
             len(chain) < _LONGEST_CHAIN
             and all(is_small(x) and x.effort <= limit * _SLACK for x in (chain[-1], step))
             and argument_bytes([*chain, step]) <= ARGUMENT_BYTES
         )
 
-    found: list[list[Step] | Repeat] = []
+    found: list[list[Section] | Repeat] = []
     small = {group: all(map(is_small, listed)) for group, listed in steps.items()}
     for group in sequence(order, small):
         for step in steps[group]:

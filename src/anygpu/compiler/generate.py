@@ -9,12 +9,12 @@ from anygpu.compiler.loops.rows import in_row, row_of, width
 from anygpu.ir.graph import Node, Op
 from anygpu.ir.positions import axes, ravel, unravel
 from anygpu.ir.sizes import Axis, Shape, Size, as_factor, product, same
-from anygpu.kernels import choices, mix, reduce, scan, scatter, sort
-from anygpu.kernels import map as map_family
-from anygpu.kernels.code import Step
 from anygpu.kernels.profile import Profile
-from anygpu.kernels.recurrence import RowsMeet
-from anygpu.kernels.rows import Phase, Rows, row_number
+from anygpu.kernels.schedules import choices, mix, reduce, scan, scatter, sort
+from anygpu.kernels.schedules import map as map_family
+from anygpu.kernels.schedules.shared.recurrence import CrossRowDependence
+from anygpu.kernels.schedules.shared.rows import Phase, Rows, row_number
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import (
     Contraction,
     Element,
@@ -31,7 +31,7 @@ from anygpu.kernels.work import (
 )
 
 
-def scheduled(work: Work, profile: Profile) -> list[Step]:
+def scheduled(work: Work, profile: Profile) -> list[Section]:
     match work:
         case Contraction():
             return choices.schedule(work, _title("matmul", work.stores), profile)
@@ -81,7 +81,7 @@ def phase_of(members: Sequence[Node], memory: Memory, rows: Shape) -> Phase | No
     group = _RowGroup(members, memory, rows)
     try:
         return group.reduction() if members[0].op is Op.REDUCE else group.map()
-    except RowsMeet:
+    except CrossRowDependence:
         return None
 
 
@@ -108,7 +108,7 @@ class _Group:
             coordinates = axes(shape, "i")
             return ravel(coordinates, shape), loops_of(coordinates)
         if not width(product(shape), self.rows):
-            raise RowsMeet
+            raise CrossRowDependence
         offset, coordinates = in_row(shape, self.rows)
         return offset, loops_of(coordinates)
 
@@ -207,7 +207,7 @@ class _RowGroup(_Group):
         count = product(self.shape)
         ends = (shape[k:] for k in range(len(shape) + 1) if same(product(shape[:k]), count))
         if (own := next(ends, None)) is None:
-            raise RowsMeet
+            raise CrossRowDependence
         coordinates = axes(own, "i")
         start = row_number(self.shape) * product(map(as_factor, own))
         return start + ravel(coordinates, own), loops_of(coordinates)

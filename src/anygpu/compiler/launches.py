@@ -18,17 +18,19 @@ from anygpu.ir.graph import Node, Op
 from anygpu.ir.loops import Loop
 from anygpu.ir.origins import origins_of
 from anygpu.ir.positions import axes, ravel
-from anygpu.kernels import recurrence_cpu, recurrence_gpu, rows
-from anygpu.kernels.code import Step
 from anygpu.kernels.kernel import ARGUMENT_BYTES, Launches, Repeat, argument_bytes
 from anygpu.kernels.profile import Profile
-from anygpu.kernels.recurrence import RowsMeet, TooLarge
+from anygpu.kernels.schedules import rows
+from anygpu.kernels.schedules.cpu import recurrence as recurrence_cpu
+from anygpu.kernels.schedules.gpu import recurrence as recurrence_gpu
+from anygpu.kernels.schedules.shared.recurrence import CrossRowDependence, TooLarge
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer, Map, Store, loops_of
 
 
 def launches_of(fusion: Fusion, memory: Memory, profile: Profile) -> Launches:
     stored = {(x.operands[0], x.detail): b for x, b in fusion.buffers.items() if x.op is Op.RESULT}
-    steps: dict[int, Sequence[Step | Repeat]] = {}
+    steps: dict[int, Sequence[Section | Repeat]] = {}
     joined = join_rows(fusion, memory)
     for number, group in joined.items():
         members = [x for k in group.numbers for x in fusion.groups[k]]
@@ -51,7 +53,7 @@ def launches_of(fusion: Fusion, memory: Memory, profile: Profile) -> Launches:
     return chains(steps, fusion.order, profile)
 
 
-def _rows(group: RowGroup, fusion: Fusion, memory: Memory, profile: Profile) -> list[Step]:
+def _rows(group: RowGroup, fusion: Fusion, memory: Memory, profile: Profile) -> list[Section]:
     steps = rows.schedule(group.work, rows_title(group.work), profile)
     if argument_bytes(steps) <= ARGUMENT_BYTES:
         return steps
@@ -59,18 +61,18 @@ def _rows(group: RowGroup, fusion: Fusion, memory: Memory, profile: Profile) -> 
     return [step for work in works for step in scheduled(work, profile)]
 
 
-def _marked(steps: Sequence[Step | Repeat], origins: tuple[int, ...]) -> list[Step | Repeat]:
-    return [replace(x, origins=origins) if isinstance(x, Step) else x for x in steps]
+def _marked(steps: Sequence[Section | Repeat], origins: tuple[int, ...]) -> list[Section | Repeat]:
+    return [replace(x, origins=origins) if isinstance(x, Section) else x for x in steps]
 
 
 def _loop(
     node: Node, results: Sequence[Buffer], memory: Memory, profile: Profile
-) -> Sequence[Step | Repeat]:
+) -> Sequence[Section | Repeat]:
     loop: Loop = node.detail
-    with contextlib.suppress(RowsMeet, TooLarge):
+    with contextlib.suppress(CrossRowDependence, TooLarge):
         schedule = recurrence_gpu.schedule if profile.is_gpu else recurrence_cpu.schedule
         return schedule(recurrence_of(node, results, memory), profile)
-    steps: list[Step | Repeat] = []
+    steps: list[Section | Repeat] = []
     for first, result in zip(node.operands[: loop.carried], results, strict=False):
         position = axes(first.shape, "i")
         offset = ravel(position, first.shape)

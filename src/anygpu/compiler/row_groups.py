@@ -12,7 +12,7 @@ from anygpu.compiler.stages import FAMILIES
 from anygpu.ir.graph import Node, Op
 from anygpu.ir.positions import axes
 from anygpu.ir.sizes import Shape, Size, hint, leaves, same
-from anygpu.kernels.rows import Phase, Rows, length_of, loads_of, row_number
+from anygpu.kernels.schedules.shared.rows import Phase, Rows, length_of, loads_of, row_number
 from anygpu.kernels.work import Buffer, Reduction, loops_of, runs_along
 
 SMALLEST = 1 << 12  # elements; less work than this shares a launch with its neighbours anyway

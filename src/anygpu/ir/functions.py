@@ -53,7 +53,7 @@ def _popcount(x: Array) -> Any:
 
 
 class NoReference(LookupError):
-    """A routine has only its OpenCL source, in `kernels/routines`."""
+    """A routine has only its OpenCL source, in `kernels/language/routines`."""
 
 
 def _routine(*_: Array) -> Any:

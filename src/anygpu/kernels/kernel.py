@@ -1,4 +1,4 @@
-"""Kernels: one step, or a chain of small ones, with a signature and a launch size."""
+"""Kernels: one section, or a chain of small ones, with a signature and a launch size."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from anygpu.ir.sizes import Size, Turn, ceil_div, hint, same, varies
-from anygpu.kernels import functions
-from anygpu.kernels.code import Step
+from anygpu.kernels.language import functions
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer
 
 # OpenCL promises 1024 bytes of arguments. A buffer takes 16 and a size takes 8.
@@ -64,7 +64,7 @@ class Kernel:
     group: int
     effort: Size
     origins: tuple[int, ...] = ()
-    steps: tuple[Step, ...] = field(default=(), compare=False, repr=False)
+    sections: tuple[Section, ...] = field(default=(), compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -89,50 +89,55 @@ def program_source(kernels: Iterable[Kernel]) -> str:
     return "\n".join([_PRELUDE, *helpers, *(kernel.source for kernel in listed)])
 
 
-def _sizes(steps: Sequence[Step]) -> dict[str, Size]:
-    wanted = [size for step in steps for size in (*step.sizes, step.items)]
+def _sizes(sections: Sequence[Section]) -> dict[str, Size]:
+    wanted = [size for section in sections for size in (*section.sizes, section.items)]
     return {str(size): size for size in wanted if not isinstance(size, int)}
 
 
-def argument_bytes(steps: Sequence[Step]) -> int:
-    return 16 * len({buffer for step in steps for buffer in step.buffers}) + 8 * len(_sizes(steps))
+def argument_bytes(sections: Sequence[Section]) -> int:
+    return 16 * len({buffer for section in sections for buffer in section.buffers}) + 8 * len(
+        _sizes(sections)
+    )
 
 
-def _fits_int(step: Step) -> bool:
-    given = (size for size in step.sizes if not varies(size))
-    sizes = (step.items, *(buffer.count for buffer in step.buffers), *given)
-    return all(-_LARGEST_INT < size < _LARGEST_INT for size in (*sizes, *step.extents))
+def _fits_int(section: Section) -> bool:
+    given = (size for size in section.sizes if not varies(size))
+    sizes = (section.items, *(buffer.count for buffer in section.buffers), *given)
+    return all(-_LARGEST_INT < size < _LARGEST_INT for size in (*sizes, *section.extents))
 
 
-def assemble(steps: Sequence[Step], profile: Profile) -> Kernel:
-    """Several steps run one after the other in a single work-group."""
-    first, chained = steps[0], len(steps) > 1
+def assemble(sections: Sequence[Section], profile: Profile) -> Kernel:
+    """Several sections run one after the other in a single work-group."""
+    first, chained = sections[0], len(sections) > 1
     group = first.group or profile.group_size
-    buffers = {b: k for k, b in enumerate(dict.fromkeys(b for step in steps for b in step.buffers))}
-    sizes = _sizes(steps)
+    buffers = {
+        b: k
+        for k, b in enumerate(dict.fromkeys(b for section in sections for b in section.buffers))
+    }
+    sizes = _sizes(sections)
     arguments = {key: f"size{k}" for k, key in enumerate(sizes)}
 
     lines: list[str] = []
-    for step in steps:
-        items = arguments.get(str(step.items), str(step.items))
+    for section in sections:
+        items = arguments.get(str(section.items), str(section.items))
         opening = [
-            f"__global {'' if buffer in step.written else 'const '}{c_type} *const b{k} = "
+            f"__global {'' if buffer in section.written else 'const '}{c_type} *const b{k} = "
             f"(__global {c_type} *)(region{buffers[buffer]} + offset{buffers[buffer]});"
-            for k, buffer in enumerate(step.buffers)
+            for k, buffer in enumerate(section.buffers)
             for c_type in [functions.memory_type(buffer.dtype)]
         ]
-        opening += [f"const index n{k} = {arguments[str(x)]};" for k, x in enumerate(step.sizes)]
+        opening += [f"const index n{k} = {arguments[str(x)]};" for k, x in enumerate(section.sizes)]
         if not chained:
             opening.append("const index item = get_global_id(0);")
-            if not same(step.items % group, 0):
+            if not same(section.items % group, 0):
                 opening.append(f"if (item >= {items}) return;")
-            lines += [*opening, *step.body]
+            lines += [*opening, *section.body]
             continue
         start = "get_local_id(0)" if profile.is_gpu else "0"
         opening.append(f"for (index item = {start}; item < {items}; item += {group}) {{")
-        inside = [*opening, *(f"  {line}" for line in step.body), "}"]
-        lines += [f"{{  // {step.title}", *(f"  {line}" for line in inside), "}"]
-        if profile.is_gpu and step is not steps[-1]:
+        inside = [*opening, *(f"  {line}" for line in section.body), "}"]
+        lines += [f"{{  // {section.title}", *(f"  {line}" for line in inside), "}"]
+        if profile.is_gpu and section is not sections[-1]:
             lines.append("barrier(CLK_GLOBAL_MEM_FENCE);")
 
     parameters = [f"__global char *region{k}, const ulong offset{k}" for k in buffers.values()]
@@ -140,7 +145,7 @@ def assemble(steps: Sequence[Step], profile: Profile) -> Kernel:
     attributes = f"reqd_work_group_size({group}, 1, 1)"
     if not profile.is_gpu:  # the code is vectorised already: Intel's compiler must not try again
         attributes += f", vec_type_hint(float{profile.simd_width})"
-    index = "int" if all(map(_fits_int, steps)) else "long"
+    index = "int" if all(map(_fits_int, sections)) else "long"
     head = f"\n#undef index\n#define index {index}\n__kernel __attribute__(({attributes}))\nvoid "
     body = (
         "(\n    "
@@ -149,19 +154,19 @@ def assemble(steps: Sequence[Step], profile: Profile) -> Kernel:
         + "".join(f"  {x}\n" for x in lines)
         + "}\n"
     )
-    title = f"{first.title}_and_{len(steps) - 1}_more" if chained else first.title
+    title = f"{first.title}_and_{len(sections) - 1}_more" if chained else first.title
     name = f"{title}_{hashlib.sha256((head + body).encode()).hexdigest()[:16]}"
-    costliest = sorted(steps, key=lambda step: -hint(step.effort))
+    costliest = sorted(sections, key=lambda section: -hint(section.effort))
     return Kernel(
         name,
         head + name + body,
-        tuple(dict.fromkeys(helper for step in steps for helper in step.helpers)),
+        tuple(dict.fromkeys(helper for section in sections for helper in section.helpers)),
         tuple(buffers),
-        frozenset(buffer for step in steps for buffer in step.written),
+        frozenset(buffer for section in sections for buffer in section.written),
         tuple(sizes.values()),
         group if chained else ceil_div(first.items, group) * group,
         group,
-        sum(step.effort for step in steps),
-        tuple(dict.fromkeys(x for step in costliest for x in step.origins)),
-        tuple(steps),
+        sum(section.effort for section in sections),
+        tuple(dict.fromkeys(x for section in costliest for x in section.origins)),
+        tuple(sections),
     )

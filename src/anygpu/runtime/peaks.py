@@ -8,9 +8,10 @@ import numpy as np
 
 from anygpu.ir.dtypes import FLOAT32
 from anygpu.ir.sizes import Scope
-from anygpu.kernels.code import Code, Step
 from anygpu.kernels.kernel import assemble
+from anygpu.kernels.language.code import Code
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer
 from anygpu.runtime.device import Device
 from anygpu.runtime.info import profile_for
@@ -33,7 +34,7 @@ def measure(device: Device, rounds: int) -> Peaks:
     """These belong to the device, so a forced profile plays no part."""
     profile = profile_for(device.info)
 
-    def seconds(step: Step, copies: int = 1) -> float:
+    def seconds(step: Section, copies: int = 1) -> float:
         data = {buffer: np.ones(int(buffer.count), np.float32) for buffer in step.buffers}
         with loaded_kernels(device, [assemble([step], profile)] * copies, data, Scope()) as ready:
             return best_seconds(ready.launch, device.finish, rounds, 0.05) / copies
@@ -48,7 +49,7 @@ def measure(device: Device, rounds: int) -> Peaks:
     )
 
 
-def _arithmetic(profile: Profile, function: str) -> Step:
+def _arithmetic(profile: Profile, function: str) -> Section:
     code, width = Code(), 1 if profile.is_gpu else profile.simd_width
     items, vector = profile.compute_units * (4096 if profile.is_gpu else 256), _vector(width)
     data = code.buffer(Buffer(FLOAT32, items * width), written=True)
@@ -62,7 +63,7 @@ def _arithmetic(profile: Profile, function: str) -> Step:
     return code.finish("arithmetic", items, items * width * _CHAINS * _TURNS)
 
 
-def _stream(profile: Profile, count: int, in_place: bool) -> Step:
+def _stream(profile: Profile, count: int, in_place: bool) -> Section:
     """A CPU reads what it is about to overwrite, so it moves most by updating in place."""
     code, width = Code(), 4 if profile.is_gpu else profile.simd_width
     target = code.buffer(Buffer(FLOAT32, count), written=True)
@@ -73,7 +74,7 @@ def _stream(profile: Profile, count: int, in_place: bool) -> Step:
     return code.finish("stream", count // (width * piece), count)
 
 
-def _empty() -> Step:
+def _empty() -> Section:
     code = Code()
     code.line(f"{code.buffer(Buffer(FLOAT32, 1), written=True)}[0] = 0;")
     return code.finish("empty", 1, 1)

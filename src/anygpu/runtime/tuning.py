@@ -14,10 +14,10 @@ import numpy as np
 from anygpu.compiler.program import Program
 from anygpu.ir.dtypes import FLOATS, HALVES, Array
 from anygpu.ir.sizes import Scope, hint, varies
-from anygpu.kernels import choices
-from anygpu.kernels.code import Tunable
 from anygpu.kernels.kernel import Kernel, assemble
 from anygpu.kernels.profile import Choice
+from anygpu.kernels.schedules import choices
+from anygpu.kernels.section import Tunable
 from anygpu.kernels.work import Buffer, Contraction, elements_of
 from anygpu.messages import counted, say
 from anygpu.runtime import cache, timing
@@ -70,7 +70,7 @@ def hottest(program: Program) -> list[Tunable]:
     """Each once, by its share of the work. A kernel that takes a loop's turn cannot run alone."""
     found: dict[str, Tunable] = {}
     totals = Counter[str]()
-    for step in (step for kernel in program.kernels for step in kernel.steps):
+    for step in (step for kernel in program.kernels for step in kernel.sections):
         if step.tunable and volume(step.tunable.work) >= HOT and not any(map(varies, step.sizes)):
             found[step.tunable.key] = step.tunable
             totals[step.tunable.key] += volume(step.tunable.work)
@@ -148,7 +148,7 @@ def search(
 
 
 def _titles(kernels: Iterable[Kernel]) -> list[str]:
-    return [step.title for kernel in kernels for step in kernel.steps]
+    return [step.title for kernel in kernels for step in kernel.sections]
 
 
 def _buffers(work: Contraction) -> list[Buffer]:

@@ -15,20 +15,20 @@ from anygpu.ir.dtypes import FLOATS
 from anygpu.ir.graph import Graph, Node, Op
 from anygpu.ir.loops import Loop, OpenLoop
 from anygpu.ir.sizes import Size, same
-from anygpu.kernels.recurrence import Body, Recurrence, RowsMeet
+from anygpu.kernels.schedules.shared.recurrence import Body, CrossRowDependence, Recurrence
 from anygpu.kernels.work import Buffer, Map, Store, loops_of
 
 
 def recurrence_of(node: Node, results: Sequence[Buffer], memory: Memory) -> Recurrence:
-    """Raises `RowsMeet` if the loop has no such form."""
+    """Raises `CrossRowDependence` if the loop has no such form."""
     loop: Loop = node.detail
     if loop.saves_memory:
-        raise RowsMeet
+        raise CrossRowDependence
     rows = independent_rows(OpenLoop.of(node))
     start = []
     for first, result in zip(node.operands[: loop.carried], results, strict=False):
         if not width(first.size, rows):
-            raise RowsMeet
+            raise CrossRowDependence
         offset, coordinates = in_row((first.size,), rows)
         store = Store(result, offset, Inliner(memory).read(first, offset))
         start.append(Map(loops_of(coordinates), (store,)))
@@ -53,7 +53,7 @@ def _body(node: Node, body: Graph, rows: Size, results: Sequence[Buffer], memory
 
     def rule(x: Node) -> Node:
         if x.op in (Op.LOOP, Op.MIX, Op.SCATTER, Op.SCAN, Op.SORT):
-            raise RowsMeet
+            raise CrossRowDependence
         if x.op is not Op.CONTRACT:
             return x
         has_weights = x.operands[1] in invariants and x.dtype in FLOATS and same(x.shape[1], rows)
@@ -66,7 +66,7 @@ def _body(node: Node, body: Graph, rows: Size, results: Sequence[Buffer], memory
     fusion, inner = fuse_body(node, body.rewrite(rule), results, memory)
     groups = [fusion.groups[number] for number in sequence(fusion.order, {})]
     if not all(width(x.size, rows) for members in groups for x in members):
-        raise RowsMeet
+        raise CrossRowDependence
     computed = {x for members in groups for x in members}
     temporaries = [b for x, b in fusion.buffers.items() if x in computed and b not in inner.windows]
     phases = [work for members in groups for work in works_of(members, inner, rows)]

@@ -1,4 +1,4 @@
-"""Special functions. Those that iterate are in `kernels/routines`."""
+"""Special functions. Those that iterate are in `kernels/language/routines`."""
 
 from __future__ import annotations
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from anygpu.ir.dtypes import INT32
 from anygpu.ir.sizes import Axis, Size, ceil_div, least
-from anygpu.kernels import functions
-from anygpu.kernels.code import Code, Step
-from anygpu.kernels.emit import Emitter, sweep
-from anygpu.kernels.left_operands import InPlace, Reader
+from anygpu.kernels.language import functions
+from anygpu.kernels.language.code import Code
+from anygpu.kernels.schedules.cpu.left_operands import InPlace, Reader
+from anygpu.kernels.schedules.shared.emit import Emitter, sweep
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer, Contraction, effort, runs_along
 
 _BAND = 16  # strips that one work-item copies together, so that it uses whole cache lines
@@ -44,7 +45,7 @@ class Strips(InPlace):
         code.pointer(f"const {scalar}", "strip", code.buffer(self.copy), start * self.rows)
         return lambda: [f"(strip + step * {self.rows})[{row}]" for row in range(self.rows)]
 
-    def prepare(self, title: str, width: int) -> Step:
+    def prepare(self, title: str, width: int) -> Section:
         work, code = self.work, Code()
         band, slab = Axis("band", ceil_div(self._strips, _BAND)), Axis("slab", self._slabs)
         items = work.batch.extent * band.extent * slab.extent

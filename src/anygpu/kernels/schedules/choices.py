@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from dataclasses import astuple, replace
 
 from anygpu.ir.sizes import hint
-from anygpu.kernels import contract_cpu, contract_gpu, reduce, tilings
-from anygpu.kernels.code import Step, Tunable
 from anygpu.kernels.profile import Choice, Profile
-from anygpu.kernels.tilings import Tiling
+from anygpu.kernels.schedules import reduce
+from anygpu.kernels.schedules.cpu import contract as contract_cpu
+from anygpu.kernels.schedules.gpu import contract as contract_gpu
+from anygpu.kernels.schedules.gpu import tilings
+from anygpu.kernels.schedules.gpu.tilings import Tiling
+from anygpu.kernels.section import Section, Tunable
 from anygpu.kernels.work import Contraction, Element, Reduction
 
 
-def schedule(work: Contraction, title: str, profile: Profile) -> list[Step]:
+def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
     if profile.is_plain:
         term = Element("apply", work.a.dtype, (work.a, work.b), "multiply")
         sums = Reduction((work.batch, work.m, work.n), work.stores, (work.k,), "add", term)
@@ -26,14 +29,14 @@ def schedule(work: Contraction, title: str, profile: Profile) -> list[Step]:
     return [replace(steps[0], tunable=tunable), *steps[1:]]
 
 
-def _key(work: Contraction, steps: Sequence[Step]) -> str:
+def _key(work: Contraction, steps: Sequence[Section]) -> str:
     """A choice lapses when the default's code changes. Symbolic sizes count to a factor of two."""
     scale = [hint(axis.extent).bit_length() for axis in (work.batch, work.m, work.n, work.k)]
     texts = [(step.body, [buffer.dtype.name for buffer in step.buffers]) for step in steps]
     return hashlib.sha256(repr((scale, texts)).encode()).hexdigest()[:24]
 
 
-def with_choice(work: Contraction, title: str, profile: Profile, choice: Choice) -> list[Step]:
+def with_choice(work: Contraction, title: str, profile: Profile, choice: Choice) -> list[Section]:
     """A GPU's choice is a tiling's fields, then the parts of k, or 0 for the default's parts.
     A CPU's is the bytes of cache to block for, and the number of shares. The default is empty."""
     if not profile.is_gpu:

@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 
 from anygpu.ir.dtypes import DType
 from anygpu.ir.sizes import Atom, Axis, Size, leaves, same, substitute
-from anygpu.kernels import functions
-from anygpu.kernels.code import Code
-from anygpu.kernels.emit import Emitter
+from anygpu.kernels.language import functions
+from anygpu.kernels.language.code import Code
+from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.work import Buffer, Element, Store, elements_of, stride
 
 WIDTH = 4

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from anygpu.ir.dtypes import INT64, DType, computed_in
 from anygpu.ir.sizes import Atom, Axis, Size, leaves, same, substitute
-from anygpu.kernels import functions
-from anygpu.kernels.code import Code
-from anygpu.kernels.functions import Spelling
+from anygpu.kernels.language import functions
+from anygpu.kernels.language.code import Code
+from anygpu.kernels.language.functions import Spelling
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.work import Buffer, Element, Lookup, Store, elements_of, stride
 

@@ -10,17 +10,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from anygpu.ir.sizes import Axis, Size, as_factor, ceil_div, least, product
-from anygpu.kernels.code import Code, Step
-from anygpu.kernels.emit import Emitter
-from anygpu.kernels.functions import memory_type
+from anygpu.kernels.language.code import Code
+from anygpu.kernels.language.functions import memory_type
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules.shared.emit import Emitter
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer, Sort, effort, roughly_within
 
 _WAYS = 4  # runs that one merge joins
 _MOST_INSERTED = 32
 
 
-def schedule(work: Sort, title: str, profile: Profile) -> list[Step]:
+def schedule(work: Sort, title: str, profile: Profile) -> list[Section]:
     return _gpu(work, title, profile) if profile.is_gpu else [_cpu(work, title, profile)]
 
 
@@ -40,7 +41,7 @@ class _Listing:
         return _Listing(Buffer(work.key.dtype, count), Buffer(work.target.dtype, count))
 
 
-def _cpu(work: Sort, title: str, profile: Profile) -> Step:
+def _cpu(work: Sort, title: str, profile: Profile) -> Section:
     code, rows = Code(), _rows(work)
     items = least(rows, 4 * profile.compute_units)
     inserts = roughly_within(work.count, _MOST_INSERTED)
@@ -101,7 +102,7 @@ def _by_bytes(code: Code, work: Sort) -> None:
     code.line("for (index k = 0; k < wanted; k++) sorted[k] = positions[from + k];")
 
 
-def _gpu(work: Sort, title: str, profile: Profile) -> list[Step]:
+def _gpu(work: Sort, title: str, profile: Profile) -> list[Section]:
     length = work.along.extent
     run = min(32, profile.group_size) if length <= 32 else profile.group_size
 
@@ -130,7 +131,9 @@ def _put(code: Code, work: Sort, listing: _Listing | None, position: str) -> Non
         )
 
 
-def _sort_tiles(work: Sort, lanes: int, listing: _Listing | None, title: str, group: int) -> Step:
+def _sort_tiles(
+    work: Sort, lanes: int, listing: _Listing | None, title: str, group: int
+) -> Section:
     code, length, c_type = Code(), work.along.extent, memory_type(work.key.dtype)
     row = Axis("row", _rows(work))
     tile = Axis("tile", as_factor(ceil_div(length, lanes)) if listing else 1)
@@ -158,7 +161,7 @@ def _sort_tiles(work: Sort, lanes: int, listing: _Listing | None, title: str, gr
     return code.finish(title, items, items * (effort((), work.key) + 4 * lanes), group)
 
 
-def _merge(work: Sort, source: _Listing, run: int, listing: _Listing | None, title: str) -> Step:
+def _merge(work: Sort, source: _Listing, run: int, listing: _Listing | None, title: str) -> Section:
     code, items, c_type = Code(), source.keys.count, memory_type(work.key.dtype)
     row, at = Axis("row", _rows(work)), Axis("at", work.along.extent)
     code.decode([row, at], Axis("item", items).expr())

@@ -6,10 +6,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anygpu.ir.sizes import Atom, Axis, Size, ceil_div, hint, least, product
-from anygpu.kernels import functions
-from anygpu.kernels.code import Code, Step
-from anygpu.kernels.emit import Emitter
+from anygpu.kernels.language import functions
+from anygpu.kernels.language.code import Code
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules.shared.emit import Emitter
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import Element, Map, effort, elements_of, roughly_within, runs_along
 
 _SMALL = 1 << 15  # elements, which the cache holds
@@ -18,7 +19,7 @@ _MOST_LOADS = 4
 
 def schedule(
     work: Map, axes: Sequence[Axis], renamed: dict[Atom, Size], title: str, profile: Profile
-) -> Step | None:
+) -> Section | None:
     """`axes` are the merged ones. None if no load would gain."""
     side = 1 << (profile.group_size.bit_length() - 1) // 2
     if profile.is_plain or len(axes) < 2 or hint(axes[-1].extent) < side:
@@ -42,7 +43,7 @@ def _write(
     renamed: dict[Atom, Size],
     side: int,
     title: str,
-) -> Step:
+) -> Section:
     code, inner, group = Code(), axes[-1], side * side
     down, across = (Axis(f"{x.name}square", ceil_div(x.extent, side)) for x in (other, inner))
     outer = [*(x for x in axes[:-1] if x is not other), down, across]

@@ -13,7 +13,7 @@ from typing import Any
 from anygpu.ir import dtypes, philox
 from anygpu.ir.dtypes import BOOL, DType
 from anygpu.ir.functions import SAMPLERS
-from anygpu.kernels import routines
+from anygpu.kernels.language import routines
 
 _INTEGER_NAMES = {1: "char", 2: "short", 4: "int", 8: "long"}
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anygpu.ir.dtypes import DType
-from anygpu.kernels import map as map_family
-from anygpu.kernels.code import Step
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules import map as map_family
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import Element, Map, Mix, Store
 
 
-def schedule(work: Mix, title: str, profile: Profile) -> list[Step]:
+def schedule(work: Mix, title: str, profile: Profile) -> list[Section]:
     """It is a map that stores a whole tile at each position."""
     columns = [_apply(work.matrix, line, profile) for line in zip(*work.tile, strict=True)]
     results = [x for line in zip(*columns, strict=True) for x in _apply(work.matrix, line, profile)]

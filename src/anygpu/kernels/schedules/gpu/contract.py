@@ -13,24 +13,25 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from anygpu.ir.sizes import Axis, Size, ceil_div, least, same
-from anygpu.kernels import functions
-from anygpu.kernels.code import Code, Step
-from anygpu.kernels.contract_split import in_parts
-from anygpu.kernels.emit import Emitter
-from anygpu.kernels.packed import WIDTH, Packed, packs
+from anygpu.kernels.language import functions
+from anygpu.kernels.language.code import Code
 from anygpu.kernels.profile import Profile
-from anygpu.kernels.tilings import PADDING, Tiling
+from anygpu.kernels.schedules.gpu.packed import WIDTH, Packed, packs
+from anygpu.kernels.schedules.gpu.tilings import PADDING, Tiling
+from anygpu.kernels.schedules.shared.emit import Emitter
+from anygpu.kernels.schedules.shared.split import in_parts
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import Contraction, Element, effort, runs_along
 
 
 def schedule(
     work: Contraction, title: str, profile: Profile, tiling: Tiling, length: Size | None
-) -> list[Step]:
+) -> list[Section]:
     """With a `length`, k is split into parts that long."""
     if length is None:
         return [_multiply(work, tiling, Axis("part", 1), work.k.extent, title)]
 
-    def multiply(split: Contraction, part: Axis) -> Step:
+    def multiply(split: Contraction, part: Axis) -> Section:
         return _multiply(split, tiling, part, length, f"{title}_part")
 
     return in_parts(work, length, multiply, title, profile)
@@ -96,7 +97,7 @@ class _Slab:
                     code.line(f"tile[{at}] = {name}{f'.s{lane}' * (width > 1)};")
 
 
-def _multiply(work: Contraction, tiling: Tiling, part: Axis, length: Size, title: str) -> Step:
+def _multiply(work: Contraction, tiling: Tiling, part: Axis, length: Size, title: str) -> Section:
     code, m, n, k = Code(unsigned=True), work.m.extent, work.n.extent, work.k.extent
     scalar, vector = (functions.register_type(work.a.dtype, width) for width in (1, 4))
     down, across = (

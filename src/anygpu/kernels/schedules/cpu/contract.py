@@ -10,14 +10,15 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from anygpu.ir.sizes import Axis, Size, ceil_div, greatest, hint, least, same
-from anygpu.kernels import functions
-from anygpu.kernels.code import Code, Step
-from anygpu.kernels.contract_split import in_parts
-from anygpu.kernels.emit import Emitter, sweep, vector_width
-from anygpu.kernels.left_operands import BAND, ByTable, InBands, InPlace, Widened
-from anygpu.kernels.panels import Panels, is_transposed
+from anygpu.kernels.language import functions
+from anygpu.kernels.language.code import Code
 from anygpu.kernels.profile import Profile
-from anygpu.kernels.strips import Strips
+from anygpu.kernels.schedules.cpu.left_operands import BAND, ByTable, InBands, InPlace, Widened
+from anygpu.kernels.schedules.cpu.panels import Panels, is_transposed
+from anygpu.kernels.schedules.cpu.strips import Strips
+from anygpu.kernels.schedules.shared.emit import Emitter, sweep, vector_width
+from anygpu.kernels.schedules.shared.split import in_parts
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer, Contraction, effort, is_affine, roughly_within, runs_along
 
 _MOST_ROWS = 11 * BAND  # in one task
@@ -76,7 +77,7 @@ def choose_blocking(work: Contraction, k: Size, threads: Size, profile: Profile)
     )
 
 
-def schedule(work: Contraction, title: str, profile: Profile) -> list[Step]:
+def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
     m, n, k, threads = work.m.extent, work.n.extent, work.k.extent, _threads(work, profile)
     results = work.batch.extent * m * n
     if (
@@ -86,7 +87,7 @@ def schedule(work: Contraction, title: str, profile: Profile) -> list[Step]:
     ):
         length = _round_up(ceil_div(k, threads), profile.simd_width)
 
-        def multiply(split: Contraction, part: Axis) -> Step:
+        def multiply(split: Contraction, part: Axis) -> Section:
             blocking = choose_blocking(split, length, 1, profile)
             return _Multiply(split, blocking, None, profile).write(f"{title}_part", part, length)
 
@@ -129,7 +130,7 @@ class _Multiply:
         self.panels = Panels(self.code, work, blocking.width, blocking.vectors, blocking.depth)
         self.vector = functions.register_type(work.a.dtype, blocking.width)
 
-    def write(self, title: str, part: Axis, length: Size) -> Step:
+    def write(self, title: str, part: Axis, length: Size) -> Section:
         work, blocking, code = self.work, self.blocking, self.code
         m, n, k = work.m.extent, work.n.extent, work.k.extent
         down = Axis("down", ceil_div(m, blocking.block_rows))

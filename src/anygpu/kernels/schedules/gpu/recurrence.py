@@ -11,12 +11,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from anygpu.ir.sizes import Axis, Turn, as_factor, ceil_div, least, product, same
-from anygpu.kernels import functions
-from anygpu.kernels.code import Step
-from anygpu.kernels.emit import Emitter
 from anygpu.kernels.kernel import Repeat, assemble
+from anygpu.kernels.language import functions
 from anygpu.kernels.profile import Profile
-from anygpu.kernels.recurrence import Recurrence, RowCode, TooLarge, checked, pack, reduce_serially
+from anygpu.kernels.schedules.shared.emit import Emitter
+from anygpu.kernels.schedules.shared.recurrence import (
+    Recurrence,
+    RowCode,
+    TooLarge,
+    checked,
+    pack,
+    reduce_serially,
+)
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import (
     Buffer,
     Contraction,
@@ -33,7 +40,7 @@ _EFFORT_PER_LAUNCH = 1 << 28  # of one work-group: an eighth of a second on the 
 _PHASE_EFFORT = 1 << 13  # what the wait at a barrier is worth
 
 
-def schedule(work: Recurrence, profile: Profile) -> list[Step | Repeat]:
+def schedule(work: Recurrence, profile: Profile) -> list[Section | Repeat]:
     if profile.is_plain:
         raise TooLarge
     widest = max(map(work.width, [*work.state, *work.active.temporaries]), default=1)
@@ -77,8 +84,8 @@ class _Writer:
         self._read: set[object] = set()  # local memory in use since the last barrier
         self._written: set[object] = set()
 
-    def write(self) -> list[Step | Repeat]:
-        work, code, steps = self.work, self.code, list[Step | Repeat]()
+    def write(self) -> list[Section | Repeat]:
+        work, code, steps = self.work, self.code, list[Section | Repeat]()
         items = ceil_div(work.rows, self.lanes) * self.group
         code.hold([*work.state, *work.active.temporaries, *work.idle.temporaries])
         code.line("const int slot = get_local_id(0);")

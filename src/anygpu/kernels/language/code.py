@@ -4,64 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from anygpu.ir.positions import unravel
 from anygpu.ir.sizes import Atom, Axis, Call, Size, Turn, by_position, hint, never_negative, same
-from anygpu.kernels.work import Buffer, Contraction
+from anygpu.kernels.section import Access, Binding, Section
+from anygpu.kernels.work import Buffer
 
 CACHE_BYTES = 16 << 20  # what a CPU's last-level cache is taken to hold
-
-
-class Binding(NamedTuple):
-    """What an axis is where a statement runs. A loop's has a `stop`, and starts at `value`."""
-
-    outer: Binding | None
-    name: str
-    value: Size
-    stop: Size | None = None
-    step: Size = 1
-    lanes: int = 1  # more for the lanes of a vector
-
-
-class Access(NamedTuple):
-    """A load or a store in global memory."""
-
-    buffer: Buffer
-    offset: Size
-    written: bool
-    bindings: Binding | None
-
-
-class Tunable(NamedTuple):
-    key: str
-    work: Contraction
-    title: str
-
-
-@dataclass(frozen=True)
-class Step:
-    """The statements for work-item `item`, of `items`.
-
-    They name `buffers` b0, b1, ... and `sizes` n0, n1, ..., and count in the type `index`.
-    If `group` is 0 the items are independent. Otherwise that many form a work-group.
-    """
-
-    title: str
-    body: tuple[str, ...]
-    buffers: tuple[Buffer, ...]
-    written: frozenset[Buffer]
-    sizes: tuple[Size, ...]
-    helpers: tuple[str, ...]
-    items: Size
-    group: int
-    effort: Size  # roughly the scalar instructions of all items
-    extents: tuple[Size, ...]  # of its loops
-    origins: tuple[int, ...] = ()  # see `ir.origins`; the one that costs most comes first
-    accesses: tuple[Access, ...] = ()  # those that go through `Code.address`
-    multiply_adds: Size = 0  # in a GPU's tiles, with those that lie past an edge
-    tunable: Tunable | None = None
 
 
 class Code:
@@ -186,9 +135,9 @@ class Code:
         floored = f"(({a} % {b} + {b}) % {b})"  # C rounds towards zero
         return floored if atom.function == "%" else f"(({a} - {floored}) / {b})"
 
-    def finish(self, title: str, items: Size, effort: Size, group: int = 0) -> Step:
+    def finish(self, title: str, items: Size, effort: Size, group: int = 0) -> Section:
         given = [turn for turn, is_argument in self._turns.items() if is_argument]
-        return Step(
+        return Section(
             title,
             (*(f"const index {x.name} = {self._size(x.expr())};" for x in given), *self.lines),
             tuple(self._buffers),

@@ -12,11 +12,18 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from anygpu.ir.sizes import Axis, ceil_div, greatest, least, same
-from anygpu.kernels import functions
-from anygpu.kernels.code import Step
-from anygpu.kernels.emit import Emitter, sweep, vector_width
+from anygpu.kernels.language import functions
 from anygpu.kernels.profile import Profile
-from anygpu.kernels.recurrence import Recurrence, RowCode, TooLarge, checked, pack, reduce_serially
+from anygpu.kernels.schedules.shared.emit import Emitter, sweep, vector_width
+from anygpu.kernels.schedules.shared.recurrence import (
+    Recurrence,
+    RowCode,
+    TooLarge,
+    checked,
+    pack,
+    reduce_serially,
+)
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import (
     Buffer,
     Contraction,
@@ -33,7 +40,7 @@ _WORTH_A_THREAD = 1 << 20  # instructions
 _STACK_BYTES = 512 << 10
 
 
-def schedule(work: Recurrence, profile: Profile) -> list[Step]:
+def schedule(work: Recurrence, profile: Profile) -> list[Section]:
     return _Writer(work, profile).write()
 
 
@@ -52,7 +59,7 @@ class _Writer:
         vectors = -(-int(product.n.extent) // width)
         return width, -(-vectors // -(-vectors // most))
 
-    def write(self) -> list[Step]:
+    def write(self) -> list[Section]:
         work, code, steps = self.work, self.code, []
         for product in work.products:
             width, vectors = self._vectors(product)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from anygpu.ir.dtypes import INT32
 from anygpu.ir.sizes import Axis, Size, ceil_div, least
-from anygpu.kernels import functions
-from anygpu.kernels.code import Code
-from anygpu.kernels.emit import Emitter, aligned, prefetch
+from anygpu.kernels.language import functions
+from anygpu.kernels.language.code import Code
+from anygpu.kernels.schedules.shared.emit import Emitter, aligned, prefetch
 from anygpu.kernels.work import Contraction, runs_along
 
 AHEAD = 8  # lines of k between a prefetch and its use

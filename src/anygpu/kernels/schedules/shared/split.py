@@ -7,19 +7,19 @@ from dataclasses import replace
 
 from anygpu.ir.positions import ravel
 from anygpu.ir.sizes import Axis, Size, as_factor, ceil_div, product
-from anygpu.kernels import reduce
-from anygpu.kernels.code import Step
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules import reduce
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer, Contraction, Element, Reduction, Store, load
 
 
 def in_parts(
     work: Contraction,
     length: Size,
-    multiply: Callable[[Contraction, Axis], Step],
+    multiply: Callable[[Contraction, Axis], Section],
     title: str,
     profile: Profile,
-) -> list[Step]:
+) -> list[Section]:
     """`multiply` sums each part of this length. A reduction adds the parts and runs the stores."""
     part = Axis("part", as_factor(ceil_div(work.k.extent, length)))
     kept, parts = (work.batch, work.m, work.n), Axis("r0", part.extent)

@@ -6,17 +6,18 @@ from dataclasses import replace
 
 from anygpu.ir.dtypes import HALVES
 from anygpu.ir.sizes import Axis, ceil_div, greatest, least, product
-from anygpu.kernels import transposition
-from anygpu.kernels.code import Code, Step
-from anygpu.kernels.emit import Emitter, sweep, vector_width
-from anygpu.kernels.packed import WIDTH, Packed, packs
+from anygpu.kernels.language.code import Code
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules.gpu import transposition
+from anygpu.kernels.schedules.gpu.packed import WIDTH, Packed, packs
+from anygpu.kernels.schedules.shared.emit import Emitter, sweep, vector_width
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import Map, effort, elements_of, merge_axes, offsets_of
 
 _CPU_TASK = 16384  # elements for one work-item: enough to hide the cost of handing it to a thread
 
 
-def schedule(work: Map, title: str, profile: Profile, widest: int = 0) -> list[Step]:
+def schedule(work: Map, title: str, profile: Profile, widest: int = 0) -> list[Section]:
     axes, renamed = merge_axes(work.axes, offsets_of(work.stores))
     count = product(axis.extent for axis in axes)
     code, total = Code(unsigned=profile.is_gpu), count * effort(work.stores)

@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from anygpu.ir.build import REPLACERS
 from anygpu.ir.dtypes import INT32, INT64
 from anygpu.ir.sizes import Axis, Size, as_factor, ceil_div, least
-from anygpu.kernels.code import Code, Step
-from anygpu.kernels.emit import Emitter, sweep, vector_width
+from anygpu.kernels.language.code import Code
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules.shared.emit import Emitter, sweep, vector_width
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer, Element, Scatter, Store, effort, load
 
 _CPU_STRIP = 32  # columns: CPUs fetch cache lines in pairs, which threads should not share
@@ -26,7 +27,7 @@ _RUNS = (1, 128, 2048, 65536)
 _BLOCK = 64  # sorted updates that are combined ahead if they all go to one row, as padding's do
 
 
-def schedule(work: Scatter, title: str, profile: Profile) -> list[Step]:
+def schedule(work: Scatter, title: str, profile: Profile) -> list[Section]:
     if not profile.is_gpu:
         return [_cpu(work, title, profile)]
     return _place(work, title) if work.function == "place" else _gpu(work, title)
@@ -44,7 +45,7 @@ def _update_effort(work: Scatter) -> Size:
     return work.update.extent * work.column.extent * (effort((), work.value) + 3)
 
 
-def _cpu(work: Scatter, title: str, profile: Profile) -> Step:
+def _cpu(work: Scatter, title: str, profile: Profile) -> Section:
     """Columns are shared out first, since that is even however the updates crowd into rows."""
     code, dtype, offset = Code(), work.target.dtype, _offset(work)
     rows, columns, threads = work.row.extent, work.column.extent, profile.compute_units
@@ -75,7 +76,7 @@ def _cpu(work: Scatter, title: str, profile: Profile) -> Step:
     return code.finish(title, items, total)
 
 
-def _place(work: Scatter, title: str) -> list[Step]:
+def _place(work: Scatter, title: str) -> list[Section]:
     """No two updates meet, so each writes its own row."""
     fill, code, count = Code(), Code(), work.target.count
     fill.decode([work.row, work.column], Axis("item", count).expr())
@@ -108,7 +109,7 @@ class _Listing:
         code.line(f"{code.buffer(self.updates, written=True)}[{at}] = {update};")
 
 
-def _gpu(work: Scatter, title: str) -> list[Step]:
+def _gpu(work: Scatter, title: str) -> list[Section]:
     count, listing = work.update.extent, _Listing.new(work)
     steps = [_list(work, listing, f"{title}_list")]
     runs = [run for run in _RUNS if not isinstance(count, int) or run < count]
@@ -124,7 +125,7 @@ def _gpu(work: Scatter, title: str) -> list[Step]:
     return [*steps, _gather(work, listing, starts, blocks, title)]
 
 
-def _list(work: Scatter, listing: _Listing, title: str) -> Step:
+def _list(work: Scatter, listing: _Listing, title: str) -> Section:
     code, count = Code(), work.update.extent
     code.line(f"const index {work.update.name} = item;")
     index, rows = Emitter(code).value(work.index), code.index(work.row.extent)
@@ -142,7 +143,7 @@ def _search(code: Code, listing: _Listing, start: str, stop: str, row: str) -> N
         code.line("else high = middle;")
 
 
-def _merge(source: _Listing, target: _Listing, run: int, longer: int | None, title: str) -> Step:
+def _merge(source: _Listing, target: _Listing, run: int, longer: int | None, title: str) -> Section:
     """Join sorted runs into `longer` ones, or into one. Each update counts those before it."""
     code, count = Code(), source.rows.count
     rows, end = code.buffer(source.rows), code.index(count)
@@ -165,7 +166,7 @@ def _merge(source: _Listing, target: _Listing, run: int, longer: int | None, tit
     return code.finish(title, count, count * searches * 8 * run.bit_length())
 
 
-def _find_starts(listing: _Listing, starts: Buffer, title: str) -> Step:
+def _find_starts(listing: _Listing, starts: Buffer, title: str) -> Section:
     code = Code()
     _search(code, listing, "0", code.index(listing.rows.count), "item")
     code.line(f"{code.buffer(starts, written=True)}[item] = low;")
@@ -190,7 +191,7 @@ def _accumulator(code: Code, work: Scatter, first: str) -> Callable[[str], None]
     return accumulate
 
 
-def _combine_blocks(work: Scatter, listing: _Listing, blocks: Buffer, title: str) -> Step:
+def _combine_blocks(work: Scatter, listing: _Listing, blocks: Buffer, title: str) -> Section:
     code, rows = Code(), listing.rows
     block = Axis("block", as_factor(ceil_div(rows.count, _BLOCK)))
     item = Axis("item", blocks.count).expr()
@@ -207,7 +208,7 @@ def _combine_blocks(work: Scatter, listing: _Listing, blocks: Buffer, title: str
 
 def _gather(
     work: Scatter, listing: _Listing, starts: Buffer, blocks: Buffer | None, title: str
-) -> Step:
+) -> Section:
     """A work-item for each element. Neighbours read neighbouring columns of the same updates."""
     code, count, row = Code(), work.target.count, work.row.name
     code.decode([work.row, work.column], Axis("item", count).expr())

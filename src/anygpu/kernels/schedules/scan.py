@@ -12,11 +12,12 @@ from dataclasses import dataclass, field, replace
 from anygpu.ir.build import neutral
 from anygpu.ir.positions import ravel
 from anygpu.ir.sizes import Axis, Size, as_factor, ceil_div, greatest, least, product, substitute
-from anygpu.kernels import functions
-from anygpu.kernels.code import Code, Step
-from anygpu.kernels.emit import Emitter, sweep, vector_width
-from anygpu.kernels.functions import Spelling
+from anygpu.kernels.language import functions
+from anygpu.kernels.language.code import Code
+from anygpu.kernels.language.functions import Spelling
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules.shared.emit import Emitter, sweep, vector_width
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import (
     Buffer,
     Element,
@@ -34,7 +35,7 @@ _CPU_COLUMNS = 512
 _TILES = 16  # in a part that a work-group scans
 
 
-def schedule(work: Scan, title: str, profile: Profile) -> list[Step]:
+def schedule(work: Scan, title: str, profile: Profile) -> list[Section]:
     if profile.is_gpu:
         return _gpu(work, title, profile)
     return [_cpu_columns(work, title, profile) if work.inner else _cpu_rows(work, title)]
@@ -88,7 +89,7 @@ def _declare_total(code: Code, work: Scan) -> None:
     code.line(f"{functions.register_type(work.target.dtype)} total = {_neutral(work)};")
 
 
-def _cpu_rows(work: Scan, title: str) -> Step:
+def _cpu_rows(work: Scan, title: str) -> Section:
     code, rows = Code(), _lines(work)
     rows_per_item = greatest(_CPU_TASK // work.along.extent, 1)
     items = ceil_div(rows, rows_per_item)
@@ -100,7 +101,7 @@ def _cpu_rows(work: Scan, title: str) -> Step:
     return code.finish(title, items, _effort(work, 4))
 
 
-def _cpu_columns(work: Scan, title: str, profile: Profile) -> Step:
+def _cpu_columns(work: Scan, title: str, profile: Profile) -> Section:
     """A work-item takes a strip of columns, and combines each row with the one that it wrote."""
     code, stores = Code(), _store(work, work.target, work.along)
     (*middle, inner), renamed = merge_axes(work.inner, offsets_of(stores, work.operand))
@@ -153,7 +154,7 @@ class _Pass:
                 code.line(f"total = {Emitter(code).value(before)};")
 
 
-def _gpu(work: Scan, title: str, profile: Profile) -> list[Step]:
+def _gpu(work: Scan, title: str, profile: Profile) -> list[Section]:
     length, group = work.along.extent, profile.group_size
     by_rows = not work.inner and not roughly_within(length, 32)
     if by_rows:
@@ -174,7 +175,7 @@ def _gpu(work: Scan, title: str, profile: Profile) -> list[Step]:
     ]
 
 
-def _gpu_columns(stage: _Pass, title: str, profile: Profile) -> Step:
+def _gpu_columns(stage: _Pass, title: str, profile: Profile) -> Section:
     """A work-item for each part of each line. Neighbours read neighbouring columns."""
     code, work = stage.code, stage.work
     items = _lines(work) * stage.part.extent
@@ -186,7 +187,7 @@ def _gpu_columns(stage: _Pass, title: str, profile: Profile) -> Step:
     return code.finish(title, items, _effort(work, 2))
 
 
-def _gpu_rows(stage: _Pass, title: str, profile: Profile) -> Step:
+def _gpu_rows(stage: _Pass, title: str, profile: Profile) -> Section:
     """Several work-items go through a part tile by tile, and scan each tile in local memory."""
     code, work, group = stage.code, stage.work, profile.group_size
     lanes = min(32, group) if roughly_within(stage.chunk, 512) else group

@@ -6,82 +6,49 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from anygpu.ir.positions import axes, ravel
+from anygpu.ir.positions import axes
 from anygpu.ir.sizes import (
     Atom,
     Axis,
-    Shape,
     Size,
-    as_factor,
     ceil_div,
     greatest,
     hint,
     least,
     product,
 )
-from anygpu.kernels import functions, reduce
-from anygpu.kernels.code import Code, Step
-from anygpu.kernels.emit import Emitter, sweep, vector_width
+from anygpu.kernels.language import functions
+from anygpu.kernels.language.code import Code
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules import reduce
+from anygpu.kernels.schedules.shared.emit import Emitter, sweep, vector_width
+from anygpu.kernels.schedules.shared.rows import (
+    Phase,
+    Rows,
+    _along,
+    _roots,
+    length_of,
+    loads_of,
+    row_number,
+)
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import (
     Buffer,
-    Element,
     Map,
     Reduction,
     effort,
-    elements_of,
     loops_of,
     merge_axes,
     offsets_of,
 )
-
-Phase = Map | Reduction
 
 _CPU_TASK = 16384  # elements for one work-item
 _CPU_HELD_BYTES = 64 << 10
 _GPU_HELD_BYTES = 12 << 10  # more would leave room for few work-groups on a compute unit
 _EACH_LANE = 4  # elements of a row, until the row has a whole work-group
 _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
-
-
-def row_number(shape: Shape) -> Size:
-    return ravel(axes(shape, "row"), shape)
-
-
-@dataclass(frozen=True)
-class Rows:
-    """For each position in `shape`: run the phases in order. Their own axes stay within that row,
-    and a reduction has one total. Nothing else reads the temporaries."""
-
-    shape: Shape
-    phases: tuple[Phase, ...]
-    temporaries: tuple[Buffer, ...] = ()
-
-    @property
-    def count(self) -> Size:
-        return product(self.shape)
-
-    def width(self, buffer: Buffer) -> Size:
-        return buffer.count // product(map(as_factor, self.shape))
-
-
-def _roots(phase: Phase) -> Sequence[Element]:
-    return phase.operands if isinstance(phase, Reduction) else ()
-
-
-def loads_of(phase: Phase) -> list[Element]:
-    elements = elements_of([*_roots(phase), *(store.element for store in phase.stores)])
-    return [x for x in elements if x.kind == "load"]
-
-
-def _along(phase: Phase) -> tuple[Axis, ...]:
-    return phase.reduced if isinstance(phase, Reduction) else phase.axes
-
-
-def length_of(phase: Phase) -> Size:
-    return product(axis.extent for axis in _along(phase))
 
 
 class _Code(Code):
@@ -108,7 +75,7 @@ class _Code(Code):
         return self._arrays[buffer], offset + shift * self._work.width(buffer)
 
 
-def schedule(work: Rows, title: str, profile: Profile) -> list[Step]:
+def schedule(work: Rows, title: str, profile: Profile) -> list[Section]:
     widest = max(map(length_of, work.phases), key=hint)
     each = sum(length_of(x) * effort(x.stores, *_roots(x)) for x in work.phases)
     code, items = (

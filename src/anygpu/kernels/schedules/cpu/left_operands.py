@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 from anygpu.ir.dtypes import HALVES
 from anygpu.ir.sizes import Atom, Axis, Size, by_position, ceil_div, least, leaves, substitute
-from anygpu.kernels import functions
-from anygpu.kernels.code import Code
-from anygpu.kernels.emit import Emitter, aligned, prefetch
-from anygpu.kernels.panels import AHEAD
+from anygpu.kernels.language import functions
+from anygpu.kernels.language.code import Code
+from anygpu.kernels.schedules.cpu.panels import AHEAD
+from anygpu.kernels.schedules.shared.emit import Emitter, aligned, prefetch
 from anygpu.kernels.work import Contraction, Element, elements_of, stride
 
 # Called in the loop over `step`, it gives the value for each row of the tile. It is lazy:

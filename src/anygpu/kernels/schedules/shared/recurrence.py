@@ -22,12 +22,13 @@ from anygpu.ir.sizes import (
     same,
     substitute,
 )
-from anygpu.kernels import functions
-from anygpu.kernels import map as map_family
-from anygpu.kernels.code import CACHE_BYTES, Code, Step
-from anygpu.kernels.emit import Emitter
 from anygpu.kernels.kernel import ARGUMENT_BYTES, argument_bytes
+from anygpu.kernels.language import functions
+from anygpu.kernels.language.code import CACHE_BYTES, Code
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules import map as map_family
+from anygpu.kernels.schedules.shared.emit import Emitter
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import (
     Buffer,
     Contraction,
@@ -41,7 +42,7 @@ from anygpu.kernels.work import (
 )
 
 
-class RowsMeet(Exception):
+class CrossRowDependence(Exception):
     """One row's result depends on another row."""
 
 
@@ -135,13 +136,13 @@ class RowCode(Code):
             return super().address(buffer, offset, written)
         each, row = work.width(buffer), 0 if same(work.rows, 1) else work.row.expr()
         if not same(offset // each, row):
-            raise RowsMeet
+            raise CrossRowDependence
         if buffer not in self.arrays:
             return super().address(buffer, offset, written)
         return self.arrays[buffer], offset + (self.lane.expr() - row) * each
 
 
-def pack(work: Contraction, columns: int, profile: Profile) -> tuple[Buffer, list[Step]]:
+def pack(work: Contraction, columns: int, profile: Profile) -> tuple[Buffer, list[Section]]:
     """`b` as [panel][k][column]. The last panel repeats the last column."""
     panels = Axis("panel", -(-int(work.n.extent) // columns))
     column, depth = Axis("column", columns), Axis("depth", work.k.extent)
@@ -167,7 +168,7 @@ def reduce_serially(emitter: Emitter, work: Reduction) -> None:
     emitter.run(work.stores, "total")
 
 
-def checked(step: Step) -> Step:
+def checked(step: Section) -> Section:
     if argument_bytes([step]) > ARGUMENT_BYTES:
         raise TooLarge
     return step

@@ -24,11 +24,12 @@ from anygpu.ir.sizes import (
     product,
     substitute,
 )
-from anygpu.kernels import functions
-from anygpu.kernels.code import Code, Step
-from anygpu.kernels.emit import Emitter, sweep, vector_width
-from anygpu.kernels.functions import Spelling
+from anygpu.kernels.language import functions
+from anygpu.kernels.language.code import Code
+from anygpu.kernels.language.functions import Spelling
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules.shared.emit import Emitter, sweep, vector_width
+from anygpu.kernels.section import Section
 from anygpu.kernels.work import (
     Buffer,
     Element,
@@ -96,7 +97,7 @@ class Stage:
         return stack
 
 
-def schedule(work: Reduction, title: str, profile: Profile) -> list[Step]:
+def schedule(work: Reduction, title: str, profile: Profile) -> list[Section]:
     offsets = offsets_of(work.stores, *work.operands)
     kept, renamed = merge_axes(work.axes, offsets)
     reduced, renamed_reduced = merge_axes(work.reduced, offsets)
@@ -174,7 +175,7 @@ def _shares_columns(stage: Stage, profile: Profile) -> bool:
     return not roughly_within(stage.outputs * stage.length, 32 * profile.group_size)
 
 
-def _write(stage: Stage, by_rows: bool, shares: bool, title: str, profile: Profile) -> Step:
+def _write(stage: Stage, by_rows: bool, shares: bool, title: str, profile: Profile) -> Section:
     work, group = stage.work, profile.group_size * profile.is_gpu
     if not profile.is_gpu:
         items = _cpu_rows(stage, profile) if by_rows else _cpu_columns(stage, profile)

@@ -1,0 +1,1 @@
+"""The typed language in which schedules are written, and its printer for OpenCL C."""

@@ -1,0 +1,1 @@
+"""CPU schedules: packed panels and explicit vectors."""

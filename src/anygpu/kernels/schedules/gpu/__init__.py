@@ -1,0 +1,1 @@
+"""GPU schedules: coalesced loads, tiles in local memory, and blocks in registers."""

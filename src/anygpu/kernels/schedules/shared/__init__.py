@@ -1,0 +1,1 @@
+"""What the GPU and CPU schedules have in common."""

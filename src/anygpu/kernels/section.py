@@ -1,0 +1,59 @@
+"""What a schedule produces: a section of a kernel, with what is known about its cost."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anygpu.ir.sizes import Size
+from anygpu.kernels.work import Buffer, Contraction
+
+
+class Binding(NamedTuple):
+    """What an axis is where a statement runs. A loop's has a `stop`, and starts at `value`."""
+
+    outer: Binding | None
+    name: str
+    value: Size
+    stop: Size | None = None
+    step: Size = 1
+    lanes: int = 1  # more for the lanes of a vector
+
+
+class Access(NamedTuple):
+    """A load or a store in global memory."""
+
+    buffer: Buffer
+    offset: Size
+    written: bool
+    bindings: Binding | None
+
+
+class Tunable(NamedTuple):
+    key: str
+    work: Contraction
+    title: str
+
+
+@dataclass(frozen=True)
+class Section:
+    """The statements for work-item `item`, of `items`.
+
+    They name `buffers` b0, b1, ... and `sizes` n0, n1, ..., and count in the type `index`.
+    If `group` is 0 the items are independent. Otherwise that many form a work-group.
+    """
+
+    title: str
+    body: tuple[str, ...]
+    buffers: tuple[Buffer, ...]
+    written: frozenset[Buffer]
+    sizes: tuple[Size, ...]
+    helpers: tuple[str, ...]
+    items: Size
+    group: int
+    effort: Size  # roughly the scalar instructions of all items
+    extents: tuple[Size, ...]  # of its loops
+    origins: tuple[int, ...] = ()  # see `ir.origins`; the one that costs most comes first
+    accesses: tuple[Access, ...] = ()  # those that go through `Code.address`
+    multiply_adds: Size = 0  # in a GPU's tiles, with those that lie past an edge
+    tunable: Tunable | None = None
