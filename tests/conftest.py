@@ -19,6 +19,7 @@ import textwrap
 import hypothesis
 import pytest
 import wrapt
+from profiles import QUICK_PROFILES, SLOW_PROFILES
 
 from anygpu.kernels.profile import PROFILES, cpu_profile
 from anygpu.runtime import discovery
@@ -76,7 +77,10 @@ def device_as(device):
     return scheduled
 
 
-@pytest.fixture(scope="session", params=["cpu8", "cpu16", *PROFILES])
+_SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in SLOW_PROFILES]
+
+
+@pytest.fixture(scope="session", params=["cpu8", "cpu16", *QUICK_PROFILES, *_SLOW])
 def each_device(request, device_as):
     """Runs a test without TensorFlow under every profile."""
     return device_as(request.param)

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from profiles import QUICK_PROFILES, SLOW_PROFILES
 
-from anygpu.kernels.profile import PROFILES
 from anygpu.runtime.checks import CHECKS
 
 pytestmark = pytest.mark.skipif(
@@ -43,11 +43,17 @@ def assert_clean(ended):
     return titles
 
 
-def test_no_family_has_a_fault_under_any_profile(simulate):
-    titles = assert_clean(simulate(",".join(PROFILES)))
+def test_no_family_has_a_fault_under_any_kind_of_profile(simulate):
+    titles = assert_clean(simulate(",".join(QUICK_PROFILES)))
     for family in {check.family for check in CHECKS}:
         for profile in ("gfx803", "minimal"):
             assert any(title.startswith(f"== {profile}, {family}:") for title in titles)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("profile", SLOW_PROFILES)
+def test_the_other_profiles_have_no_fault(simulate, profile):
+    assert len(assert_clean(simulate(profile))) >= len({check.family for check in CHECKS})
 
 
 @pytest.mark.parametrize("variant", ["tiles", pytest.param("plainer", marks=pytest.mark.slow)])

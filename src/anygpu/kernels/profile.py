@@ -14,7 +14,7 @@ Choice: TypeAlias = tuple[int, ...]  # of a schedule; see `choices.with_choice`
 class Profile:
     name: str
     is_gpu: bool
-    compute_units: int
+    compute_units: int  # what runs a work-group: AMD's CU, NVIDIA's SM, Intel's subslice, a core
     simd_width: int  # floats in a CPU's vector, or work-items in a GPU's wave
     registers: int  # a CPU's vector registers, or the floats that a work-item can keep in registers
     local_bytes: int  # a GPU work-group's local memory, or what a CPU core's cache keeps for us
@@ -27,15 +27,27 @@ class Profile:
 
 
 _GCN = Profile("gfx803", True, 36, 64, 128, 32 << 10, fp16=True, subgroups=True)
+_RDNA = replace(_GCN, simd_width=32, local_bytes=64 << 10)
+_INTEL = Profile("gen9", True, 3, 16, 64, 64 << 10, fp16=True, subgroups=True)
+_NVIDIA = Profile("sm61", True, 5, 32, 128, 48 << 10)
 
+# Each has the size of one card of its architecture. A real card's own figures replace those.
 PROFILES = {
     profile.name: profile
     for profile in (
-        _GCN,
-        replace(_GCN, name="gfx900", compute_units=64),
-        replace(_GCN, name="gfx1010", simd_width=32, local_bytes=64 << 10),
-        Profile("gen9", True, 24, 16, 64, 64 << 10, fp16=True, subgroups=True),
-        Profile("sm61", True, 5, 32, 128, 48 << 10),
+        _GCN,  # RX 580
+        replace(_GCN, name="gfx900", compute_units=64),  # Vega 64
+        replace(_RDNA, name="gfx1010", compute_units=36),  # RX 5700
+        replace(_RDNA, name="gfx1030", compute_units=72),  # RX 6800 XT
+        replace(_RDNA, name="gfx1100", compute_units=96),  # RX 7900 XTX
+        replace(_RDNA, name="gfx1201", compute_units=64),  # RX 9070 XT
+        _INTEL,  # HD 620
+        replace(_INTEL, name="gen12", compute_units=6, fp64=False),  # Iris Xe
+        replace(_INTEL, name="dg2", compute_units=32, fp64=False),  # Arc A770
+        _NVIDIA,  # GTX 1050
+        replace(_NVIDIA, name="sm75", compute_units=30),  # RTX 2060
+        replace(_NVIDIA, name="sm86", compute_units=28),  # RTX 3060
+        replace(_NVIDIA, name="sm120", compute_units=48),  # RTX 5070
         Profile("minimal", True, 4, 1, 64, 16 << 10, group_size=64, fp64=False),
     )
 }
