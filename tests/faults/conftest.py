@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from faults import cards
+
 TESTS = Path(__file__).parents[1]
 
 
@@ -15,15 +17,7 @@ def layer(tmp_path_factory):
     """A value for OPENCL_LAYERS."""
     if sys.platform != "linux":
         pytest.skip("the layer needs pthreads and a loader that takes layers")
-    library, headers = (
-        tmp_path_factory.mktemp("layer") / "layer.so",
-        TESTS.parent / "src/anygpu/native",
-    )
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-I", headers, TESTS / "faults/layer.c", "-o", library],
-        check=True,
-    )
-    return library
+    return cards.build_layer(tmp_path_factory.mktemp("layer"))
 
 
 @pytest.fixture
@@ -32,7 +26,8 @@ def script(tmp_path):
 
     def run(name, *words, devices=1, **variables):
         path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
-        variables.update(PYTHONPATH=path, ANYGPU_VISIBLE_DEVICES=",".join(["cpu"] * devices))
+        visible = ",".join(["cpu"] * devices)
+        variables = {"PYTHONPATH": path, "ANYGPU_VISIBLE_DEVICES": visible, **variables}
         ended = subprocess.run(
             [sys.executable, "-m", f"faults.{name}", *words],
             env={**os.environ, **{key: str(value) for key, value in variables.items()}},

@@ -1,35 +1,24 @@
 /* An OpenCL layer (cl_loader_layers) that makes the driver below it fail, run short of memory or
  * run slowly. layer.py holds the controls. */
+#include "layer.h"
+
 #include <pthread.h>
-#include <stdatomic.h>
 #include <string.h>
 #include <time.h>
 
 #include "queue.h"
 
-/* Places in the ICD dispatch table, which never change. */
-enum {
-  AT_clCreateContext = 4, AT_clCreateCommandQueue = 9, AT_clCreateBuffer = 14,
-  AT_clReleaseMemObject = 18, AT_clGetMemObjectInfo = 20, AT_clCreateProgramWithSource = 26,
-  AT_clCreateProgramWithBinary = 27, AT_clBuildProgram = 30, AT_clGetProgramInfo = 32,
-  AT_clCreateKernel = 34, AT_clSetKernelArg = 38, AT_clWaitForEvents = 41, AT_clGetEventInfo = 42,
-  AT_clRetainEvent = 43, AT_clReleaseEvent = 44, AT_clFlush = 46, AT_clFinish = 47,
-  AT_clEnqueueReadBuffer = 48, AT_clEnqueueWriteBuffer = 49, AT_clEnqueueCopyBuffer = 50,
-  AT_clEnqueueNDRangeKernel = 59, AT_clEnqueueNativeKernel = 61, AT_clEnqueueFillBuffer = 102,
-  AT_clEnqueueMarkerWithWaitList = 105, AT_clCreateCommandQueueWithProperties = 123, ENTRIES = 256
-};
-enum { MEM_FLAGS = 0x1101, MEM_SIZE = 0x1102, NO_MEMORY = -4, WAITED_FOR_A_FAILURE = -14 };
-
-static void *const *below;
-#define BELOW(name) ((__typeof__(&name))below[AT_##name])
+void *const *below;
 
 /* ---- Controls ---- */
 
 _Atomic int64_t budget = INT64_MAX; /* bytes of the device's own memory */
 _Atomic int64_t is_lazy;            /* whether a buffer beyond it fails only when it is written */
+_Atomic int64_t spills;             /* whether such a buffer goes to the host's memory instead */
 _Atomic int64_t item_nanoseconds;   /* how long a work-item takes */
 _Atomic int64_t holds_builds, builds_held;
-_Atomic int64_t own_bytes, host_bytes, events; /* alive now */
+_Atomic int64_t own_bytes, host_bytes, spilled_bytes, events; /* alive now */
+_Atomic int64_t buffers_made;
 _Atomic int64_t longest_launch, backlog, longest_backlog;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -126,15 +115,29 @@ static int clBuildProgram(void *a, uint32_t b, void *c, void *d, void *e, void *
   builds_held++;
   while (holds_builds) rest(1000000);
   builds_held--;
+  if (refuses_options(d)) return INVALID_BUILD_OPTIONS;
   FAIL_OR(clBuildProgram, a, b, c, d, e, f);
+}
+
+/* Swaps an entry of the list of buffers that were meant for the card and are in the host's memory. */
+static int swap_spilled(void *old, void *new) {
+  static void *_Atomic spilled[4096];
+  for (size_t i = 0; i < sizeof spilled / sizeof *spilled; i++)
+    if (atomic_compare_exchange_strong(&spilled[i], &(void *){old}, new)) return 1;
+  return 0;
 }
 
 static void *clCreateBuffer(void *context, uint64_t flags, size_t bytes, void *host, int *error) {
   const int is_own = !(flags & CL_MEM_ALLOC_HOST_PTR), fits = !is_own || own_bytes + (int64_t)bytes <= budget;
-  if ((*error = fits || is_lazy ? fault("clCreateBuffer", 0, NULL) : NO_MEMORY)) return NULL;
+  if (is_too_large(bytes)) *error = INVALID_BUFFER_SIZE;
+  else *error = fits || is_lazy || spills ? fault("clCreateBuffer", 0, NULL) : NO_MEMORY;
+  if (*error) return NULL;
   void *buffer = BELOW(clCreateBuffer)(context, flags, bytes, host, error);
-  if (buffer) *(is_own ? &own_bytes : &host_bytes) += (int64_t)bytes;
-  hollow_buffer = fits ? NULL : buffer;
+  if (!buffer) return NULL;
+  const int is_spilled = !fits && spills && swap_spilled(NULL, buffer);
+  *(is_spilled ? &spilled_bytes : is_own ? &own_bytes : &host_bytes) += (int64_t)bytes;
+  hollow_buffer = fits || is_spilled ? NULL : buffer;
+  buffers_made++;
   return buffer;
 }
 
@@ -143,7 +146,8 @@ static int clReleaseMemObject(void *buffer) {
   uint64_t flags = 0, bytes = 0;
   ask(buffer, MEM_FLAGS, sizeof flags, &flags, NULL);
   ask(buffer, MEM_SIZE, sizeof bytes, &bytes, NULL);
-  *(flags & CL_MEM_ALLOC_HOST_PTR ? &host_bytes : &own_bytes) -= (int64_t)bytes;
+  if (spilled_bytes && swap_spilled(buffer, NULL)) spilled_bytes -= (int64_t)bytes;
+  else *(flags & CL_MEM_ALLOC_HOST_PTR ? &host_bytes : &own_bytes) -= (int64_t)bytes;
   return BELOW(clReleaseMemObject)(buffer);
 }
 
@@ -232,6 +236,8 @@ static void delay(void *queue, int64_t nanoseconds) {
 }
 
 static int clEnqueueNDRangeKernel(void *queue, void *a, uint32_t b, void *c, size_t *items, void *e, WAITS) {
+  const int refusal = check_launch(a, e);
+  if (refusal) return refusal;
   if (item_nanoseconds) delay(queue, item_nanoseconds * (int64_t)*items);
   ENQUEUE(clEnqueueNDRangeKernel, a, b, c, items, e);
 }
@@ -239,7 +245,7 @@ static int clEnqueueNDRangeKernel(void *queue, void *a, uint32_t b, void *c, siz
 /* ---- What the loader calls ---- */
 
 int clGetLayerInfo(uint32_t what, size_t bytes, uint32_t *answer, size_t *written) {
-  enum { API_VERSION = 0x4240, VERSION_100 = 100, INVALID_VALUE = -30 };
+  enum { API_VERSION = 0x4240, VERSION_100 = 100 };
   if (what != API_VERSION || (answer && bytes < sizeof *answer)) return INVALID_VALUE;
   if (answer) *answer = VERSION_100;
   if (written) *written = sizeof *answer;
@@ -248,7 +254,7 @@ int clGetLayerInfo(uint32_t what, size_t bytes, uint32_t *answer, size_t *writte
 
 int clInitLayer(uint32_t count, void *const *target, uint32_t *our_count, void *const **ours) {
 #define OURS(name) [AT_##name] = name
-  static void *const table[ENTRIES] = {
+  static void *table[ENTRIES] = {
       OURS(clCreateContext), OURS(clCreateCommandQueue), OURS(clCreateCommandQueueWithProperties),
       OURS(clCreateBuffer), OURS(clReleaseMemObject), OURS(clCreateProgramWithSource),
       OURS(clCreateProgramWithBinary), OURS(clBuildProgram), OURS(clGetProgramInfo),
@@ -258,6 +264,7 @@ int clInitLayer(uint32_t count, void *const *target, uint32_t *our_count, void *
       OURS(clEnqueueNDRangeKernel), OURS(clEnqueueMarkerWithWaitList),
   };
   below = target;
+  pose(table);
   *our_count = count < ENTRIES ? count : ENTRIES;
   *ours = table;
   return 0;
