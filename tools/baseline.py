@@ -12,9 +12,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from anygpu.cli import estimate, models, offline
+from anygpu.analysis import estimate, offline
 from anygpu.compiler.program import compile_graph
 from anygpu.kernels.profile import PROFILES
+from anygpu.tensorflow.benchmark import models
 
 FILE = Path(__file__).with_name("baseline.json")
 # A release of Keras moves these a little. Spills and shortfalls get no allowance.

@@ -7,8 +7,8 @@ import json
 import numpy as np
 import pytest
 
-from anygpu.cli import cases, clblast
-from anygpu.cli.case import Product
+from anygpu.analysis import cases, clblast
+from anygpu.analysis.cases.products import Product
 from anygpu.cli.main import main
 from anygpu.kernels.language import functions
 from anygpu.runtime import peaks
@@ -17,9 +17,10 @@ COMMAND = "import runpy; runpy.run_module('anygpu', run_name='__main__')"
 
 
 def test_bench_checks_and_times_beside_tensorflow(python):
-    words = ["37x129", "200x1x50 forward and", "scatter"]
+    words = ["37x129", "200x1x50 forward and", "scatter", "64x128x64 forward and"]
     found = json.loads(python(COMMAND, "bench", *words, "--rounds=1", "--json").stdout)
-    assert [x["name"].split()[0] for x in found["cases"]] == ["scatter", "matmul", "lstm", "gru"]
+    families = [x["name"].split()[0] for x in found["cases"]]
+    assert families == ["scatter", "matmul", "lstm", "gru", "attention"]
     assert all("TensorFlow CPU" in x["seconds"] for x in found["cases"])
     product = found["cases"][1]
     flops = 2 * 37 * 129 * 53 / product["seconds"]["anygpu"]
@@ -41,15 +42,16 @@ def test_bench_and_selftest_need_no_tensorflow(python):
 
 
 def test_the_overview_has_every_family():
-    families = {case.name.split()[0] for case in cases.overview()}
-    assert families >= {"map", "reduce", "scatter", "matmul", "conv", "lstm"}
+    families = {case.name.split()[0] for case in cases.OVERVIEW}
+    assert families >= {"map", "reduce", "scatter", "matmul", "conv", "lstm", "attention"}
+    assert {*cases.OVERVIEW} <= {*cases.CASES}
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not clblast.library(), reason="needs CLBlast")
 def test_clblast_computes_the_same_product(device):
     a, b = (np.arange(n * 7, dtype=np.float32).reshape(7, n) for n in (5, 3))
-    theirs = clblast.prepare(device, Product(5, 7, 3, "a"), [a, b])
+    theirs = clblast.prepare(clblast.library(), device, Product(5, 7, 3, "a"), [a, b])
     theirs.launch()
     np.testing.assert_array_equal(theirs.results()[0], a.T @ b)
 

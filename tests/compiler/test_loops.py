@@ -11,7 +11,8 @@ from graphs import graph_of, whole
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from anygpu.cli import offline, recurrent_cases
+from anygpu.analysis import offline
+from anygpu.analysis.cases.recurrent import Recurrent
 from anygpu.compiler import memory
 from anygpu.compiler.program import compile_graph, optimize
 from anygpu.ir import evaluate
@@ -387,7 +388,7 @@ def test_random_bodies(either, moves, kept, rows):
 @pytest.mark.parametrize("units", [50, 64, 128, 256])
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_no_recurrence_spills(cell, units):
-    graph = recurrent_cases.case(cell, 50, 32, units, backward=True).graph()
+    graph = Recurrent(cell, 50, 32, units, backward=True).graph()
     kernels = compile_graph(graph, PROFILES["gfx803"]).kernels
     reports = [offline.report(x, "gfx803") for x in kernels if x.name.startswith("recurrence")]
     assert [x.spills for x in reports] == [0, 0]

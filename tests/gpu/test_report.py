@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 from graphs import graph_of
 
-from anygpu.cli import estimate, models, offline, traffic
-from anygpu.cli.main import CommandError, main
+from anygpu.analysis import estimate, offline, traffic
+from anygpu.analysis.errors import AnalysisError
+from anygpu.cli.main import main
 from anygpu.compiler.program import compile_graph
 from anygpu.ir import compose
 from anygpu.kernels.profile import PROFILES
+from anygpu.tensorflow.benchmark import models
 
 GCN = PROFILES["gfx803"]
 TOOLS = Path(__file__).parents[2] / "tools"
@@ -30,7 +32,7 @@ def program(function, *shapes, profile=GCN):
 def target(request):
     try:
         offline.reports([], request.param)
-    except CommandError as error:
+    except AnalysisError as error:
         pytest.skip(str(error))
     return request.param
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from graphs import assert_same, computed, graph_of, whole
 
-from anygpu.cli import offline
-from anygpu.cli.main import CommandError
+from anygpu.analysis import offline
+from anygpu.analysis.errors import AnalysisError
 from anygpu.compiler.program import compile_graph
 from anygpu.ir.compose import scatter
 from anygpu.ir.graph import Graph
@@ -137,7 +137,7 @@ def test_gpu_work_does_not_grow_as_rows_times_updates():
 def test_gpu_kernels_do_not_spill():
     try:
         reports = [offline.report(kernel, "gfx803") for kernel in gpu_kernels(1000, 64, 25000)]
-    except CommandError as error:
+    except AnalysisError as error:
         if "this needs clang" not in str(error):
             raise
         pytest.skip(str(error))

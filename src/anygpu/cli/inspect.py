@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from anygpu.cli import cases, estimate, models, offline
+from anygpu.analysis import cases, estimate, offline
 from anygpu.cli.common import print_table
 from anygpu.cli.step import read
 from anygpu.cli.summary import declare_json
@@ -19,6 +19,7 @@ from anygpu.kernels.kernel import program_source
 from anygpu.kernels.profile import PROFILES
 from anygpu.messages import counted, size_text, time_text
 from anygpu.runtime.step_file import SUFFIX
+from anygpu.tensorflow.benchmark import models
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
+from anygpu.analysis.errors import AnalysisError
 from anygpu.messages import say
 from anygpu.settings import Log, SettingError
 
@@ -29,7 +30,7 @@ _COMMANDS = {
     "cache": "show or clear the kernel cache",
     "tune": "search for the fastest schedules of a script's largest products",
     "step": "time a saved training step, and check it against NumPy",
-    "inspect": "for developers: compile kernels for five GPUs, and estimate their time",
+    "inspect": "for developers: compile kernels for GPUs offline, and estimate their time",
 }
 
 
@@ -69,7 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     try:
         return int(importlib.import_module(f"anygpu.cli.{options.command}").run(options))
-    except (CommandError, DeviceError, NoDevice, SettingError) as error:
+    except (AnalysisError, CommandError, DeviceError, NoDevice, SettingError) as error:
         say(str(error), Log.SILENT)
         return 1
     except KeyboardInterrupt:

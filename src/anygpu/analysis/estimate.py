@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anygpu.cli import offline, traffic
-from anygpu.cli.offline import Report
-from anygpu.cli.traffic import Traffic
+from anygpu.analysis import offline, traffic
+from anygpu.analysis.offline import Report
+from anygpu.analysis.traffic import Traffic
 from anygpu.compiler import memory
 from anygpu.compiler.program import Program
 from anygpu.ir.sizes import hint

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygpu.cli.main import CommandError
+from anygpu.analysis.errors import AnalysisError
 from anygpu.runtime import children, step_file
 from anygpu.runtime.step_file import SavedStep
 
@@ -72,7 +72,7 @@ MODELS = {
 
 
 def traced(names: Sequence[str]) -> dict[str, SavedStep]:
-    program = "from anygpu.cli.models import save; save(*sys.argv[1:])"
+    program = "from anygpu.tensorflow.benchmark.models import save; save(*sys.argv[1:])"
     variables = {k: v for k, v in os.environ.items() if k != "ANYGPU_PROFILE"}
     variables |= {"ANYGPU_VISIBLE_DEVICES": "cpu", "KERAS_BACKEND": "tensorflow"}
     with tempfile.TemporaryDirectory() as folder:
@@ -80,7 +80,7 @@ def traced(names: Sequence[str]) -> dict[str, SavedStep]:
         child = subprocess.run(command, env=variables, capture_output=True, text=True)
         if child.returncode:
             last = " ".join(child.stderr.strip().splitlines()[-1:])
-            raise CommandError(f"tracing needs TensorFlow and the OpenCL CPU device: {last}")
+            raise AnalysisError(f"tracing needs TensorFlow and the OpenCL CPU device: {last}")
         return {name: step_file.read(Path(folder, name + step_file.SUFFIX)) for name in names}
 
 

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from anygpu.cli.main import CommandError
+from anygpu.analysis.errors import AnalysisError
 from anygpu.kernels.kernel import Kernel, program_source
 from anygpu.messages import progress
 from anygpu.runtime import cache
@@ -72,21 +72,21 @@ def _compiler(target: str) -> functools.partial[list[Report]]:
     clang = shutil.which("clang-19") or shutil.which("clang")
     if target == "gen9":
         if not (ocloc := shutil.which("ocloc")):
-            raise CommandError("this needs ocloc (Debian: intel-opencl-icd)")
+            raise AnalysisError("this needs ocloc (Debian: intel-opencl-icd)")
         return functools.partial(_for_intel, [ocloc])
     if target == "sm61":
         # CUDA 13 no longer compiles for Pascal, so the wheel's ptxas comes first.
         wheel = Path(sysconfig.get_path("purelib"), "nvidia/cuda_nvcc/bin")
         ptxas = shutil.which("ptxas", path=wheel) or shutil.which("ptxas")
         if not (clang and ptxas and _LIBCLC.exists()):
-            raise CommandError(
+            raise AnalysisError(
                 "this needs clang, libclc (Debian: clang-19 libclc-15) "
                 "and CUDA 12's ptxas (pip: nvidia-cuda-nvcc-cu12)"
             )
         return functools.partial(_for_nvidia, [clang, ptxas])
     folders = [x.parent for pattern in _ROCM_FOLDERS for x in Path("/").glob(f"{pattern}/ocml.bc")]
     if not clang or not folders:
-        raise CommandError(
+        raise AnalysisError(
             "this needs clang and ROCm's device libraries (Debian: clang-19 rocm-device-libs)"
         )
     options = [f"-mcpu={target}", f"--rocm-device-lib-path={folders[0]}"]
@@ -97,7 +97,7 @@ def _output(command: Sequence[str], text: str = "", folder: str | None = None) -
     done = subprocess.run(command, input=text, capture_output=True, text=True, cwd=folder)
     if done.returncode:
         reason = " ".join((done.stderr or done.stdout).split())[:600]
-        raise CommandError(f"{Path(command[0]).name} fails: {reason}")
+        raise AnalysisError(f"{Path(command[0]).name} fails: {reason}")
     return done.stdout + done.stderr
 
 
@@ -116,7 +116,7 @@ def _number(pattern: str, text: str, default: int | None = None) -> int:
     if match := re.search(pattern, text):
         return int(match[1])
     if default is None:
-        raise CommandError(f"the compiler's output has nothing like {pattern!r}")
+        raise AnalysisError(f"the compiler's output has nothing like {pattern!r}")
     return default
 
 

@@ -1,0 +1,1 @@
+"""What the analysis needs TensorFlow for: traced models, and its CPU kernels as a peer."""
