@@ -14,7 +14,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from anygpu.compiler import chain
+from anygpu.compiler import chains
 from anygpu.compiler.program import compile_graph
 from anygpu.ir.sizes import Scope
 from anygpu.kernels import kernel
@@ -60,7 +60,7 @@ def plant(old, new):
         source = source.replace(") {\n", ") {\n  __local float spare[256];\n", "spare" in new)
         return replace(built, source=source)
 
-    chain.assemble = faulty
+    chains.assemble = faulty
 
 
 def without_freezes(builder):

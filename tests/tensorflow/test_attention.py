@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 from against_cpu import assert_as_on_the_cpu, noise, with_gradients
 
-from anygpu.compiler import slices
+from anygpu.compiler.passes import chunked_attention
 
 
 def step(length):
@@ -18,8 +18,8 @@ def step(length):
     return tf.function(attend)(tf.constant(noise(1, length, 8)))
 
 
-def test_slices_give_the_values_of_the_cpu(plugin, monkeypatch):
-    monkeypatch.setattr(slices, "LARGEST_WHOLE", 1 << 16)
+def test_chunks_give_the_values_of_the_cpu(plugin, monkeypatch):
+    monkeypatch.setattr(chunked_attention, "LARGEST_WHOLE", 1 << 16)
     assert_as_on_the_cpu("/GPU:0", lambda: step(333))
 
 

@@ -6,14 +6,14 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from anygpu.compiler.chain import chains
-from anygpu.compiler.fuse import Fusion, fuse_body
-from anygpu.compiler.generate import rows_title, scheduled, works_of
-from anygpu.compiler.inline import Inliner, Memory
-from anygpu.compiler.loops.fused import recurrence_of
+from anygpu.compiler.chains import chains
+from anygpu.compiler.fusion.fuse import Fusion, fuse_body
+from anygpu.compiler.fusion.generate import rows_title, scheduled, works_of
+from anygpu.compiler.fusion.inline import Inliner, Memory
+from anygpu.compiler.fusion.row_groups import RowGroup, join_rows
 from anygpu.compiler.loops.gates import replayed_body
-from anygpu.compiler.row_groups import RowGroup, join_rows
-from anygpu.compiler.thin_products import expand_thin_products
+from anygpu.compiler.loops.recurrence import recurrence_of
+from anygpu.compiler.passes.thin_products import expand_thin_products
 from anygpu.ir.graph import Node, Op
 from anygpu.ir.loops import Loop
 from anygpu.ir.origins import origins_of
@@ -30,11 +30,11 @@ from anygpu.kernels.work import Buffer, Map, Store, loops_of
 
 def launches_of(fusion: Fusion, memory: Memory, profile: Profile) -> Launches:
     stored = {(x.operands[0], x.detail): b for x, b in fusion.buffers.items() if x.op is Op.RESULT}
-    steps: dict[int, Sequence[Section | Repeat]] = {}
+    sections: dict[int, Sequence[Section | Repeat]] = {}
     joined = join_rows(fusion, memory)
     for number, group in joined.items():
         members = [x for k in group.numbers for x in fusion.groups[k]]
-        steps[number] = _marked(_rows(group, fusion, memory, profile), origins_of(members))
+        sections[number] = _marked(_rows(group, fusion, memory, profile), origins_of(members))
     for number in sorted(fusion.order.before.keys() - joined.keys()):
         members = fusion.groups[number]
         head = members[0]
@@ -42,27 +42,29 @@ def launches_of(fusion: Fusion, memory: Memory, profile: Profile) -> Launches:
             loop: Loop = head.detail
             results = [
                 stored.get((head, k))
-                or Buffer(x.dtype, x.size * (1 if k < loop.carried else loop.steps))
+                or Buffer(x.dtype, x.size * (1 if k < loop.carried else loop.trip_count))
                 for k, x in enumerate(loop.body.outputs)
             ]
-            steps[number] = _loop(head, results, memory, profile)
+            sections[number] = _loop(head, results, memory, profile)
         else:
             works = [] if head.op is Op.RESULT else works_of(members, memory)
-            steps[number] = [step for work in works for step in scheduled(work, profile)]
-        steps[number] = _marked(steps[number], origins_of(members))
-    return chains(steps, fusion.order, profile)
+            sections[number] = [section for work in works for section in scheduled(work, profile)]
+        sections[number] = _marked(sections[number], origins_of(members))
+    return chains(sections, fusion.order, profile)
 
 
 def _rows(group: RowGroup, fusion: Fusion, memory: Memory, profile: Profile) -> list[Section]:
-    steps = rows.schedule(group.work, rows_title(group.work), profile)
-    if argument_bytes(steps) <= ARGUMENT_BYTES:
-        return steps
+    sections = rows.schedule(group.work, rows_title(group.work), profile)
+    if argument_bytes(sections) <= ARGUMENT_BYTES:
+        return sections
     works = (work for k in group.numbers for work in works_of(fusion.groups[k], memory))
-    return [step for work in works for step in scheduled(work, profile)]
+    return [section for work in works for section in scheduled(work, profile)]
 
 
-def _marked(steps: Sequence[Section | Repeat], origins: tuple[int, ...]) -> list[Section | Repeat]:
-    return [replace(x, origins=origins) if isinstance(x, Section) else x for x in steps]
+def _marked(
+    sections: Sequence[Section | Repeat], origins: tuple[int, ...]
+) -> list[Section | Repeat]:
+    return [replace(x, origins=origins) if isinstance(x, Section) else x for x in sections]
 
 
 def _loop(
@@ -72,11 +74,11 @@ def _loop(
     with contextlib.suppress(CrossRowDependence, TooLarge):
         schedule = recurrence_gpu.schedule if profile.is_gpu else recurrence_cpu.schedule
         return schedule(recurrence_of(node, results, memory), profile)
-    steps: list[Section | Repeat] = []
+    sections: list[Section | Repeat] = []
     for first, result in zip(node.operands[: loop.carried], results, strict=False):
         position = axes(first.shape, "i")
         offset = ravel(position, first.shape)
         store = Store(result, offset, Inliner(memory).read(first, offset))
-        steps += scheduled(Map(loops_of(position), (store,)), profile)
+        sections += scheduled(Map(loops_of(position), (store,)), profile)
     fusion, inner = fuse_body(node, expand_thin_products(replayed_body(loop)), results, memory)
-    return [*steps, Repeat(loop.turn, launches_of(fusion, inner, profile))]
+    return [*sections, Repeat(loop.iteration, launches_of(fusion, inner, profile))]

@@ -33,7 +33,8 @@ def lifetimes(program: Program, external: set[Buffer]) -> list[Lifetime]:
                 first = spans[buffer][0] if buffer in spans else 0 if buffer in uploaded else time
                 spans[buffer] = (first, len(kernels) if buffer in program.outputs else time)
     for start, end in _repeats(program.launches, 0):
-        for buffer, (first, last) in spans.items():  # what enters or leaves is live in all turns
+        # What enters or leaves is live in all iterations.
+        for buffer, (first, last) in spans.items():
             if first < start <= last or first <= end < last:
                 spans[buffer] = (min(first, start), max(last, end))
     return sorted(

@@ -6,18 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from anygpu.compiler.fuse import fuse
-from anygpu.compiler.inline import Memory
+from anygpu.compiler.fusion.fuse import fuse
+from anygpu.compiler.fusion.inline import Memory
+from anygpu.compiler.fusion.stages import is_given
 from anygpu.compiler.launches import launches_of
-from anygpu.compiler.layout import follow_layouts
 from anygpu.compiler.loops.gates import gate_loops
-from anygpu.compiler.loops.motion import move_out_of_loops
+from anygpu.compiler.loops.hoisting import hoist_out_of_loops
 from anygpu.compiler.loops.prune import prune_loops
-from anygpu.compiler.simplify import simplify
-from anygpu.compiler.slices import slice_scores
-from anygpu.compiler.stages import is_given
-from anygpu.compiler.summed_products import join_summed_products
-from anygpu.compiler.thin_products import expand_thin_products
+from anygpu.compiler.passes.chunked_attention import chunk_attention
+from anygpu.compiler.passes.layout import follow_layouts
+from anygpu.compiler.passes.simplify import simplify
+from anygpu.compiler.passes.summed_products import join_summed_products
+from anygpu.compiler.passes.thin_products import expand_thin_products
 from anygpu.ir.graph import Graph, Op
 from anygpu.kernels.kernel import Kernel, Launches, kernels_in
 from anygpu.kernels.profile import Profile
@@ -39,10 +39,17 @@ class Program:
 
 
 def optimize(graph: Graph, profile: Profile) -> Graph:
+    """The passes, in order."""
     if any(node.op is Op.LOOP for node in graph.nodes()):
-        graph = prune_loops(move_out_of_loops(simplify(prune_loops(graph)), profile))
-    graph = follow_layouts(join_summed_products(graph))
-    return slice_scores(gate_loops(simplify(expand_thin_products(graph))))
+        graph = simplify(prune_loops(graph))
+        graph = hoist_out_of_loops(graph, profile)
+        graph = prune_loops(graph)
+    graph = join_summed_products(graph)
+    graph = follow_layouts(graph)
+    graph = expand_thin_products(graph)
+    graph = simplify(graph)
+    graph = gate_loops(graph)
+    return chunk_attention(graph)
 
 
 def compile_graph(graph: Graph, profile: Profile) -> Program:

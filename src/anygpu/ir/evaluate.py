@@ -11,7 +11,7 @@ from anygpu.ir.build import REPLACERS
 from anygpu.ir.dtypes import INTEGERS, Array
 from anygpu.ir.functions import FUNCTIONS
 from anygpu.ir.graph import Graph, Node, Op, in_order
-from anygpu.ir.loops import Loop, at_turn
+from anygpu.ir.loops import Loop, at_iteration
 from anygpu.ir.sizes import Axis, Expr, Size, Turn, Undecided, fold, leaves
 
 _CALLS = {
@@ -118,8 +118,8 @@ def _scatter(x: Array, indices: Array, rows: Array, function: str) -> Array:
 def _run_loop(loop: Loop, operands: list[Array]) -> list[Array]:
     state, invariants = operands[: loop.carried], operands[loop.carried :]
     emitted = []
-    for step in range(loop.steps):
-        results = run(at_turn(loop.body, loop.turn, step), [*state, *invariants])
+    for step in range(loop.trip_count):
+        results = run(at_iteration(loop.body, loop.iteration, step), [*state, *invariants])
         state = results[: loop.carried]
         emitted.append(results[loop.carried :])
     return [*state, *map(np.stack, zip(*emitted, strict=True))]

@@ -1,4 +1,4 @@
-"""The loop primitive: a counted loop that carries state and stacks what each step emits."""
+"""The loop primitive: a counted loop that carries state and stacks what each iteration emits."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from anygpu.ir.sizes import Expr, Size, Turn, as_factor, hint, substitute
 from anygpu.ir.stacking import Stacker
 from anygpu.ir.value import Value
 
-Step = Callable[[Size, list[Value]], tuple[Sequence[Value], Sequence[Value]]]
+Iterate = Callable[[Size, list[Value]], tuple[Sequence[Value], Sequence[Value]]]
 _LARGEST_STACK = 1 << 27  # elements; a loop may be there to save memory
 _depth = contextvars.ContextVar("depth", default=0)
 
@@ -22,7 +22,7 @@ _depth = contextvars.ContextVar("depth", default=0)
 class Gate:
     """A shortcut for a masked loop. Row by row, its body equals `active` or `idle`."""
 
-    flags: Node  # bool[rows], from the body's invariants and the turn
+    flags: Node  # bool[rows], from the body's invariants and the iteration
     active: Graph
     idle: Graph
     unread: frozenset[int]  # the results in which nothing reads what the idle rows would put
@@ -37,19 +37,19 @@ class Loop:
     """
 
     body: Graph
-    steps: Size
+    trip_count: Size
     carried: int  # how many values the state has
-    turn: Turn
+    iteration: Turn
     gate: Gate | None = None
-    saves_memory: bool = False  # its steps are slices of something too large to keep
+    saves_memory: bool = False  # its iterations are slices of something too large to keep
 
 
 @dataclass(frozen=True)
 class OpenLoop:
     """A loop whose body reads outer nodes directly. Passes work on this form."""
 
-    steps: Size
-    turn: Turn
+    trip_count: Size
+    iteration: Turn
     first: Sequence[Node]
     state: Sequence[Node]  # parameters
     following: Sequence[Node]
@@ -62,23 +62,25 @@ class OpenLoop:
         outer = dict(zip(parameters[count:], node.operands[count:], strict=True))
         outputs = loop.body.rewrite(lambda x: outer.get(x) or _composed(x)).outputs
         first, state = node.operands[:count], parameters[:count]
-        return OpenLoop(loop.steps, loop.turn, first, state, outputs[:count], outputs[count:])
+        return OpenLoop(
+            loop.trip_count, loop.iteration, first, state, outputs[:count], outputs[count:]
+        )
 
     def nodes(self) -> list[Node]:
         return in_order([*self.following, *self.emitted])
 
     def inside(self) -> set[Node]:
-        """The nodes that differ from step to step."""
-        return _dependents(self.nodes(), self.state, lambda x: uses_turn(x, self.turn))
+        """The nodes that differ from iteration to iteration."""
+        return _dependents(self.nodes(), self.state, lambda x: uses_iteration(x, self.iteration))
 
     def pins(self, node: Node) -> bool:
-        """Whether a node of the body must be computed step by step, whatever it reads."""
+        """Whether a node of the body must be computed iteration by iteration, whatever it reads."""
         is_stored = node.op not in (Op.VIEW, Op.RESHAPE, Op.INDEX, Op.CAST)
-        is_large = is_stored and hint(self.steps * node.size) > _LARGEST_STACK
+        is_large = is_stored and hint(self.trip_count * node.size) > _LARGEST_STACK
         return is_large or not Stacker.takes(node)
 
     def bound(self) -> set[Node]:
-        """The nodes that cannot be computed for all steps at once."""
+        """The nodes that cannot be computed for all iterations at once."""
         inside, nodes = self.inside(), self.nodes()
         return _dependents(nodes, self.state, lambda x: x in inside and self.pins(x))
 
@@ -102,28 +104,35 @@ class OpenLoop:
                 inner[node] = replace(node, operands=tuple(map(seen_inside, node.operands)))
         outputs = tuple(map(seen_inside, [*self.following, *kept]))
         body = Graph((*self.state, *outer.values()), outputs)
-        detail = Loop(body, self.steps, len(self.state), self.turn, saves_memory=saves_memory)
+        detail = Loop(
+            body, self.trip_count, len(self.state), self.iteration, saves_memory=saves_memory
+        )
         loop = Node(Op.LOOP, (*self.first, *outer), (), INT64, detail)
         last = [Node(Op.RESULT, (loop,), x.shape, x.dtype, k) for k, x in enumerate(self.state)]
         stacks = {
-            x: Node(Op.RESULT, (loop,), (self.steps, *x.shape), x.dtype, k)
+            x: Node(Op.RESULT, (loop,), (self.trip_count, *x.shape), x.dtype, k)
             for k, x in enumerate(kept, len(last))
         }
-        return [*last, *map(Stacker(self.steps, self.turn, inside, stacks).stack, self.emitted)]
+        return [
+            *last,
+            *map(Stacker(self.trip_count, self.iteration, inside, stacks).stack, self.emitted),
+        ]
 
 
-def loop(steps: Size, state: Sequence[Value], step: Step) -> tuple[list[Value], list[Value]]:
-    """Run `step(turn, state)`, which returns the next state and the values to emit.
+def loop(
+    trip_count: Size, state: Sequence[Value], iterate: Iterate
+) -> tuple[list[Value], list[Value]]:
+    """Run `iterate(iteration, state)`, which returns the next state and the values to emit.
 
-    The turn is a size, so it can index a view. Whatever the step computes from outer values alone
-    is computed once.
+    The iteration is a size, so it can index a view. Whatever the body computes from outer
+    values alone is computed once.
     """
     own = [build.parameter(f"state{k}", x.shape, x.dtype) for k, x in enumerate(state)]
-    runs = steps > 0
-    turn = Turn(f"turn{_depth.get()}", as_factor(steps) if runs else 1)
+    runs = trip_count > 0
+    iteration = Turn(f"turn{_depth.get()}", as_factor(trip_count) if runs else 1)
     outside = _depth.set(_depth.get() + 1)
     try:
-        following, emitted = step(turn.expr(), [Value(node) for node in own])
+        following, emitted = iterate(iteration.expr(), [Value(node) for node in own])
     finally:
         _depth.reset(outside)
     if [(x.shape, x.dtype) for x in following] != [(x.shape, x.dtype) for x in state]:
@@ -132,8 +141,8 @@ def loop(steps: Size, state: Sequence[Value], step: Step) -> tuple[list[Value], 
         return list(state), [Value(build.constant(0, x.dtype, (0, *x.shape))) for x in emitted]
     filled = [k for k, x in enumerate(state) if not build.is_empty(x.shape)]
     opened = OpenLoop(
-        steps,
-        turn,
+        trip_count,
+        iteration,
         [state[k].node for k in filled],
         [own[k] for k in filled],
         [following[k].reshape(state[k].shape).node for k in filled],
@@ -145,7 +154,7 @@ def loop(steps: Size, state: Sequence[Value], step: Step) -> tuple[list[Value], 
 
 
 def weights_of(graph: Graph) -> set[Node]:
-    """The matrices among the graph's parameters that a loop multiplies by at every step."""
+    """The matrices among the graph's parameters that a loop multiplies by at every iteration."""
     factors = []
     for node in graph.nodes():
         if node.op is Op.LOOP:
@@ -172,27 +181,29 @@ def _dependents(
     return found
 
 
-def uses_turn(node: Node, turn: Turn) -> bool:
-    if node.op is Op.LOOP:  # loops that follow each other have turns of one name
-        is_nested = node.detail.turn.name > turn.name
-        return is_nested and any(uses_turn(x, turn) for x in node.detail.body.nodes())
+def uses_iteration(node: Node, iteration: Turn) -> bool:
+    if node.op is Op.LOOP:  # loops that follow each other have iterations of one name
+        is_nested = node.detail.iteration.name > iteration.name
+        return is_nested and any(uses_iteration(x, iteration) for x in node.detail.body.nodes())
     if node.op not in (Op.VIEW, Op.LITERAL, Op.INDEX):
         return False
     listed = [node.detail] if node.op is Op.INDEX else node.detail
-    return any(isinstance(x, Expr) and turn.key in x.key for x in listed)
+    return any(isinstance(x, Expr) and iteration.key in x.key for x in listed)
 
 
-def at_turn(body: Graph, turn: Turn, step: int) -> Graph:
-    """The body as it is at one step."""
+def at_iteration(body: Graph, iteration: Turn, value: Size) -> Graph:
+    """The body as it is at one iteration."""
 
     def fixed(x: Size) -> Size:
-        return substitute(x, {turn: step})
+        return substitute(x, {iteration: value})
 
     def rule(node: Node) -> Node:
-        if not uses_turn(node, turn):
+        if not uses_iteration(node, iteration):
             return node
         if node.op is Op.LOOP:
-            inner = replace(node.detail, body=at_turn(node.detail.body, turn, step), gate=None)
+            inner = replace(
+                node.detail, body=at_iteration(node.detail.body, iteration, value), gate=None
+            )
             return replace(node, detail=inner)
         if node.op is Op.INDEX:
             return build.index(node.shape, fixed(node.detail))

@@ -16,8 +16,8 @@ def show(graph: Graph) -> str:
         names[node] = f"%{len(names) - len(graph.parameters)}"
         arguments = [names[operand] for operand in node.operands]
         if node.op is Op.LOOP:
-            turn = node.detail.turn.key
-            lines.append(f"  {names[node]} = loop({', '.join(arguments)}) for {turn}")
+            iteration = node.detail.iteration.key
+            lines.append(f"  {names[node]} = loop({', '.join(arguments)}) for {iteration}")
             lines.append(textwrap.indent(show(node.detail.body), "    "))
             continue
         if node.op is not Op.APPLY and node.detail is not None:

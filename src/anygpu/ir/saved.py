@@ -74,7 +74,14 @@ class _Writer:
         if isinstance(x, (tuple, list)):
             return list(map(self.value, x))
         if isinstance(x, Loop):
-            return {"loop": [self.graph(x.body), self.value(x.steps), x.carried, self.atom(x.turn)]}
+            return {
+                "loop": [
+                    self.graph(x.body),
+                    self.value(x.trip_count),
+                    x.carried,
+                    self.atom(x.iteration),
+                ]
+            }
         if isinstance(x, Expr):
             if x.key not in self._numbers:
                 terms = [[c, *map(self.atom, monomial)] for monomial, c in x.terms.items()]

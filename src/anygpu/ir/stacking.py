@@ -1,4 +1,4 @@
-"""Computing a value of a loop's body for all steps at once, along a new first axis."""
+"""Computing a value of a loop's body for all iterations at once, along a new first axis."""
 
 from __future__ import annotations
 
@@ -14,10 +14,19 @@ from anygpu.ir.value import Value
 
 class Stacker:
     def __init__(
-        self, steps: Size, turn: Turn, inside: Collection[Node], known: Mapping[Node, Node]
+        self,
+        trip_count: Size,
+        iteration: Turn,
+        inside: Collection[Node],
+        known: Mapping[Node, Node],
     ) -> None:
-        """`inside` has the nodes that differ between steps, and `known` some of their stacks."""
-        self.steps, self._turn, self.inside, self._stacks = steps, turn, inside, dict(known)
+        """`inside` has the nodes that differ between iterations; `known` has some stacks."""
+        self.trip_count, self._iteration, self.inside, self._stacks = (
+            trip_count,
+            iteration,
+            inside,
+            dict(known),
+        )
 
     @staticmethod
     def takes(node: Node) -> bool:
@@ -25,24 +34,26 @@ class Stacker:
 
     def stack(self, root: Node) -> Node:
         if root not in self.inside:
-            return Value(root).broadcast([self.steps, *root.shape]).node
+            return Value(root).broadcast([self.trip_count, *root.shape]).node
         for node in in_order([root], lambda x: x in self._stacks or x not in self.inside):
             if node in self.inside and node not in self._stacks:
                 self._stacks[node] = self._stacked(node)
         return self._stacks[root]
 
     def _stacked(self, node: Node) -> Node:
-        shape, operands = (self.steps, *node.shape), node.operands
-        step, *rest = axes(shape)
+        shape, operands = (self.trip_count, *node.shape), node.operands
+        position, *rest = axes(shape)
 
         def moved(*positions: Size) -> list[Size]:
-            return [substitute(x, {self._turn: step}) for x in at(positions, node.shape, rest)]
+            return [
+                substitute(x, {self._iteration: position}) for x in at(positions, node.shape, rest)
+            ]
 
         match node.op:
             case Op.INDEX:
                 return build.index(shape, moved(node.detail)[0])
             case Op.LITERAL:
-                columns = [build.index((self.steps, 1), x) for x in moved(*node.detail)]
+                columns = [build.index((self.trip_count, 1), x) for x in moved(*node.detail)]
                 return build.cast(build.reshape(build.concat(columns, 1), shape), node.dtype)
             case Op.VIEW if operands[0] not in self.inside:
                 return build.view(operands[0], shape, moved(*node.detail))
@@ -54,7 +65,7 @@ class Stacker:
         stacks = tuple(map(self.stack, operands))
         match node.op:
             case Op.VIEW:
-                return build.view(stacks[0], shape, [step, *moved(*node.detail)])
+                return build.view(stacks[0], shape, [position, *moved(*node.detail)])
             case Op.RESHAPE:
                 return build.reshape(stacks[0], shape)
             case Op.CAST:
@@ -71,10 +82,10 @@ class Stacker:
     def _taken(self, node: Node) -> Node:
         (x, _), axis, indices = node.operands, node.detail, Value(self.stack(node.operands[1]))
         table, before = Value(x), range(1, axis + 1)
-        if x in self.inside:  # the steps join the indexed axis
+        if x in self.inside:  # the iterations join the indexed axis
             extent = x.shape[axis]
             table = Value(self.stack(x)).transpose([*before, 0, *range(axis + 1, x.rank + 1)])
-            table = table.reshape([*x.shape[:axis], self.steps * extent, *x.shape[axis + 1 :]])
+            table = table.reshape([*x.shape[:axis], self.trip_count * extent, *x.shape[axis + 1 :]])
             nearest = Value(build.index([extent], axes((extent,))[0])).take(indices, 0)
             indices = nearest + iota(indices.shape, 0) * extent
         order = [axis, *range(axis), *range(axis + 1, node.rank + 1)]

@@ -1,4 +1,4 @@
-"""Give each masked loop a second body for its masked steps, which has no matrix product."""
+"""Give each masked loop a second body for its masked iterations, which has no matrix product."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from anygpu.compiler.loops.masks import Mask, assuming, find_mask, origin
 from anygpu.compiler.loops.rows import independent_rows, keeps_rows_apart, row_of, width
-from anygpu.compiler.simplify import simplify
+from anygpu.compiler.passes.simplify import simplify
 from anygpu.ir import build
 from anygpu.ir.compose import where
 from anygpu.ir.graph import Graph, Node, Op, in_order
@@ -43,7 +43,7 @@ def gate_loops(graph: Graph) -> Graph:
 
 
 def replayed_body(loop: Loop) -> Graph:
-    """A masked step's inputs may never have been written, so nothing may be computed from them."""
+    """A masked iteration's inputs may be unwritten, so nothing may be computed from them."""
     if (gate := loop.gate) is None:
         return loop.body
     rows = gate.flags.size
@@ -96,7 +96,7 @@ class _Finder:
         return Gate(flags, active, replace(idle, outputs=tuple(outputs)), unread)
 
     def _is_unread(self, node: Node, stack: Node, writer: _Masked) -> bool:
-        """Whether nothing reads what the masked steps put in a stack, through this view of it."""
+        """Whether nothing reads, through this view of a stack, what masked iterations put there."""
         return node not in self._roots and all(
             self._is_unread(reader, stack, writer)
             if reader.op in _VIEWS
@@ -116,12 +116,12 @@ class _Finder:
             or not keeps_rows_apart(reader.loop, rows, reads)
         ):
             return False
-        each = width(stack.size, rows * writer.loop.steps)
+        each = width(stack.size, rows * writer.loop.trip_count)
         for read in reads:
             if read.op is not Op.VIEW or not each:
                 return False
             place = origin(read, rows, reader.outer)[1] // each
-            flag = substitute(writer.mask.offset, {writer.loop.turn: place // rows})
+            flag = substitute(writer.mask.offset, {writer.loop.iteration: place // rows})
             if not same(place % rows, row_of(rows)) or not same(flag, reader.mask.offset):
                 return False
         return True

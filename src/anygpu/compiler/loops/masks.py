@@ -17,7 +17,7 @@ _LINEAR = (Op.VIEW, Op.RESHAPE, Op.CAST, Op.CONCAT)
 @dataclass(frozen=True)
 class Mask:
     source: Node
-    offset: Size  # in the source, by turn and row
+    offset: Size  # in the source, by iteration and row
     conditions: list[Node]  # the views of it that choose between values
 
 
@@ -45,7 +45,7 @@ def find_mask(loop: OpenLoop, rows: Size, outer: Mapping[Node, Node]) -> Mask | 
 
 
 def assuming(body: Graph, conditions: Collection[Node], flag: bool) -> Graph:
-    """A gradient is 0 at a masked step, and there 0 times anything is taken as 0.
+    """A gradient is 0 at a masked iteration, and there 0 times anything is taken as 0.
 
     That differs from computing the product only where padding holds an infinity or a NaN.
     """

@@ -1,4 +1,4 @@
-"""Loops on the device, against the same steps written out and evaluated by NumPy."""
+"""Loops on the device, against the same iterations written out and evaluated by NumPy."""
 
 from __future__ import annotations
 
@@ -39,16 +39,16 @@ def noise(*shape):
     return np.random.default_rng(shape).normal(0, scale, shape).astype(np.float32)
 
 
-def holes(steps, rows):
-    flags = np.random.default_rng(rows).random((steps, rows)) < 0.6
+def holes(length, rows):
+    flags = np.random.default_rng(rows).random((length, rows)) < 0.6
     flags[:, 1:2] = False
     return flags
 
 
-def written_out(steps, state, step):
+def written_out(length, state, iterate):
     emitted = []
-    for turn in range(steps):
-        state, values = step(turn, list(state))
+    for t in range(length):
+        state, values = iterate(t, list(state))
         emitted.append([x.reshape([1, *x.shape]) for x in values])
     return list(state), [concat(items, 0) for items in zip(*emitted, strict=True)]
 
@@ -89,27 +89,27 @@ def loops_in(graph, device):
     return [x.detail for x in optimize(graph, device.profile).nodes() if x.op is Op.LOOP]
 
 
-def column(flags, turn):
-    return item(flags, turn).reshape([flags.shape[1], 1])
+def column(flags, t):
+    return item(flags, t).reshape([flags.shape[1], 1])
 
 
 def lstm(run, x, h, w, u, flags=None):
     units = h.shape[1]
 
-    def step(turn, state):
-        z = matmul(item(x, turn), w) + matmul(state[0], u)
+    def iterate(t, state):
+        z = matmul(item(x, t), w) + matmul(state[0], u)
         i, f, g, o = (tanh(narrow(z, 1, k * units, units)) for k in range(4))
         c = f * state[1] + i * g
         new = [o * tanh(c), c]
         if flags is not None:
-            new = [where(column(flags, turn), a, b) for a, b in zip(new, state, strict=True)]
+            new = [where(column(flags, t), a, b) for a, b in zip(new, state, strict=True)]
         return new, new[:1]
 
-    return run(x.shape[0], [h, -h], step)
+    return run(x.shape[0], [h, -h], iterate)
 
 
-def lstm_inputs(steps, rows, units):
-    return noise(steps, rows, 3), noise(rows, units), noise(3, 4 * units), noise(units, 4 * units)
+def lstm_inputs(length, rows, units):
+    return noise(length, rows, 3), noise(rows, units), noise(3, 4 * units), noise(units, 4 * units)
 
 
 @pytest.mark.parametrize("is_masked", [False, True])
@@ -120,28 +120,28 @@ def test_an_lstm_is_one_kernel(each_device, is_masked):
 
 
 @pytest.mark.parametrize(
-    ("steps", "rows", "units"), [(1, 3, 4), (5, 1, 50), (4, 3, 1), (3, 151, 9), (2, 2, 130)]
+    ("length", "rows", "units"), [(1, 3, 4), (5, 1, 50), (4, 3, 1), (3, 151, 9), (2, 2, 130)]
 )
-def test_sizes_at_the_edges(either, steps, rows, units):
-    checked(either, lstm, *lstm_inputs(steps, rows, units), holes(steps, rows))
+def test_sizes_at_the_edges(either, length, rows, units):
+    checked(either, lstm, *lstm_inputs(length, rows, units), holes(length, rows))
 
 
-def test_no_steps_and_no_rows(either):
+def test_no_iterations_and_no_rows(either):
     def function(run, x, h):
         return run(x.shape[0], [h], lambda _, state: ([tanh(state[0])], state))
 
-    for steps, rows in [(0, 3), (4, 0)]:
-        arrays = noise(steps), noise(rows, 5)
+    for length, rows in [(0, 3), (4, 0)]:
+        arrays = noise(length), noise(rows, 5)
         h, stack = standalone.run(either, graph_with(loop, function, arrays), arrays)
         np.testing.assert_array_equal(h, arrays[1], strict=True)
-        assert stack.shape == (steps, rows, 5)
+        assert stack.shape == (length, rows, 5)
 
 
 def test_one_program_serves_any_batch_and_length(either):
     scope = Scope(restless=True)
-    steps, rows = scope.symbol(9), scope.symbol(6)
+    length, rows = scope.symbol(9), scope.symbol(6)
     arrays = (*lstm_inputs(9, 6, 7), holes(9, 6))
-    shapes = [(steps, rows, 3), (rows, 7), (3, 28), (7, 28), (steps, rows)]
+    shapes = [(length, rows, 3), (rows, 7), (3, 28), (7, 28), (length, rows)]
     inputs = [parameter("x", s, x.dtype) for s, x in zip(shapes, arrays, strict=True)]
     last, stacks = lstm(loop, *inputs)
     graph = Graph(tuple(x.node for x in inputs), tuple(x.node for x in (*last, *stacks)))
@@ -170,11 +170,11 @@ def test_a_long_sequence_takes_several_launches(device_as, monkeypatch, rows):
 
 def simple(change):
     def function(run, x, h, u):
-        def step(turn, state):
-            new = change(tanh(item(x, turn) + matmul(state[0], u)), state[0])
+        def iterate(t, state):
+            new = change(tanh(item(x, t) + matmul(state[0], u)), state[0])
             return [new], [new * state[0]]
 
-        return run(x.shape[0], [h], step)
+        return run(x.shape[0], [h], iterate)
 
     return function
 
@@ -193,7 +193,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_steps_that_move_elements(either, name):
+def test_iterations_that_move_elements(either, name):
     checked(either, simple(CHANGES[name]), noise(4, 6, 6), noise(6, 6) * 2, noise(6, 6))
 
 
@@ -211,9 +211,9 @@ def test_states_that_trade_places(either):
 
 
 def nested(run, x, h, u):
-    def outer(turn, state):
+    def outer(t, state):
         def inner(second, own):
-            new = tanh(matmul(own[0], u) + item(item(x, turn), second) + state[0])
+            new = tanh(matmul(own[0], u) + item(item(x, t), second) + state[0])
             return [new], [new]
 
         (last,), (stack,) = run(x.shape[1], [state[0] * 2], inner)
@@ -244,50 +244,50 @@ def products_in(loops):
 
 def test_only_the_recurrent_product_stays_in_the_loop(either):
     def function(run, ids, table, w, h, u):
-        def step(turn, state):
-            x = table.take(item(ids, ids.shape[0] - 1 - turn), 0)
+        def iterate(t, state):
+            x = table.take(item(ids, ids.shape[0] - 1 - t), 0)
             new = tanh(matmul(x, narrow(w, 1, 2, 9)) + matmul(state[0], u))
             gradient = matmul(x.transpose([1, 0]), new)
             return [new, state[1] + gradient, state[2] + new.sum(0)], [matmul(new, u)]
 
-        return run(5, [h, full([4, 9], 1, h.dtype), full([9], 0, h.dtype)], step)
+        return run(5, [h, full([4, 9], 1, h.dtype), full([9], 0, h.dtype)], iterate)
 
     arrays = whole(5, 7, dtype="i4", low=0), noise(4, 4), noise(4, 12), noise(7, 9), noise(9, 9)
     loops = loops_in(checked(either, function, *arrays), either)
     assert (products_in(loops), loops[0].carried) == ([1], 1)
 
 
-def test_weights_and_tables_that_differ_between_steps(either):
+def test_weights_and_tables_that_differ_between_iterations(either):
     def function(run, x, weights, ids, h):
-        def step(turn, state):
-            w, chosen = item(weights, turn), item(ids, turn)
-            early = matmul(item(x, turn), w).take(chosen, 1)
+        def iterate(t, state):
+            w, chosen = item(weights, t), item(ids, t)
+            early = matmul(item(x, t), w).take(chosen, 1)
             new = tanh(early + matmul(state[0], w) + state[0].take(chosen, 1))
-            return [new], [matmul(new, w).take(chosen, 1), item(x, turn).take(chosen, 0)]
+            return [new], [matmul(new, w).take(chosen, 1), item(x, t).take(chosen, 0)]
 
-        return run(4, [h], step)
+        return run(4, [h], iterate)
 
     ids = whole(4, 5, dtype="i4", low=-1, high=7)
     checked(either, function, noise(4, 3, 5), noise(4, 5, 5), ids, noise(3, 5))
 
 
-def test_a_sum_that_a_step_reads_is_not_moved_out(either):
+def test_a_sum_that_an_iteration_reads_is_not_hoisted(either):
     def function(run, x, u):
-        def step(turn, state):
-            return [state[0] + matmul(item(x, turn), u)], [tanh(state[0])]
+        def iterate(t, state):
+            return [state[0] + matmul(item(x, t), u)], [tanh(state[0])]
 
-        return run(4, [item(x, 0)], step)
+        return run(4, [item(x, 0)], iterate)
 
     checked(either, function, noise(4, 3, 5), noise(5, 5))
 
 
 def masked(finish):
     def function(run, x, h, u, flags):
-        def step(turn, state):
-            new = tanh(item(x, turn) + matmul(state[0], u))
-            return finish(column(flags, turn), new, state[0])
+        def iterate(t, state):
+            new = tanh(item(x, t) + matmul(state[0], u))
+            return finish(column(flags, t), new, state[0])
 
-        return run(x.shape[0], [h], step)
+        return run(x.shape[0], [h], iterate)
 
     return function
 
@@ -303,7 +303,7 @@ MASKED = {
 
 
 @pytest.mark.parametrize("name", MASKED)
-def test_masked_steps_are_skipped_only_if_nothing_sees_them(either, name):
+def test_masked_iterations_are_skipped_only_if_nothing_sees_them(either, name):
     is_gated, finish = MASKED[name]
     arrays = noise(5, 6, 6), noise(6, 6) * 2, noise(6, 6), holes(5, 6)
     graph = checked(either, masked(finish), *arrays)
@@ -314,13 +314,13 @@ def there_and_back(read_at):
     """The second loop divides by what the first one saves, as the gradient of a logarithm does."""
 
     def function(run, x, h, u, wide, flags):
-        def there(turn, state):
-            saved = 2 + tanh(item(x, turn) + matmul(state[0], u))
-            return [where(column(flags, turn), apply("log", saved), state[0])], [saved]
+        def there(t, state):
+            saved = 2 + tanh(item(x, t) + matmul(state[0], u))
+            return [where(column(flags, t), apply("log", saved), state[0])], [saved]
 
-        def back(turn, state):
-            on = column(flags, 4 - turn)
-            inner = where(on, state[0], 0) / item(stack, read_at(turn))
+        def back(t, state):
+            on = column(flags, 4 - t)
+            inner = where(on, state[0], 0) / item(stack, read_at(t))
             passed = matmul(tanh(matmul(inner, wide)), wide.transpose([1, 0]))
             return [where(on, passed, state[0])], [inner]
 
@@ -333,9 +333,9 @@ def there_and_back(read_at):
 @pytest.mark.parametrize(
     ("read_at", "width", "gates", "fused"),
     [(lambda t: 4 - t, 8, 2, 2), (lambda t: t, 8, 1, 2), (lambda t: 4 - t, 40_000, 2, 1)],
-    ids=["same mask", "other steps", "replayed reader"],
+    ids=["same mask", "other iterations", "replayed reader"],
 )
-def test_a_loop_saves_nothing_at_the_steps_that_its_reader_skips(
+def test_a_loop_saves_nothing_at_the_iterations_that_its_reader_skips(
     either, read_at, width, gates, fused
 ):
     arrays = noise(5, 4, 16), noise(4, 16), noise(16, 16), noise(16, width), holes(5, 4)
@@ -371,15 +371,15 @@ picks = st.integers(0, 20)
 )
 def test_random_bodies(either, moves, kept, rows):
     def function(run, x, h, u, flags):
-        def step(turn, state):
-            values = [h, item(x, turn), *state]
+        def iterate(t, state):
+            values = [h, item(x, t), *state]
             for move, a, b in moves:
                 operands = (values[-1 - k % len(values)] for k in (a, b))
-                values.append(move(*operands, column(flags, turn), u))
+                values.append(move(*operands, column(flags, t), u))
             other, emitted = (values[-1 - k % len(values)] for k in kept)
             return [values[-1], other], [emitted]
 
-        return run(4, [h, tanh(h)], step)
+        return run(4, [h, tanh(h)], iterate)
 
     checked(either, function, noise(4, rows, 5), noise(rows, 5), noise(5, 5), holes(4, rows))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from anygpu.compiler.joins import added_in_pieces
+from anygpu.compiler.passes.padded_sums import added_in_pieces
 from anygpu.ir import build
 from anygpu.ir.graph import Graph, Node, Op
 

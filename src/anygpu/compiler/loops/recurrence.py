@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from anygpu.compiler.chain import sequence
-from anygpu.compiler.fuse import fuse_body
-from anygpu.compiler.generate import works_of
-from anygpu.compiler.inline import Inliner, Memory
+from anygpu.compiler.chains import sequence
+from anygpu.compiler.fusion.fuse import fuse_body
+from anygpu.compiler.fusion.generate import works_of
+from anygpu.compiler.fusion.inline import Inliner, Memory
 from anygpu.compiler.loops.rows import in_row, independent_rows, row_of, width
-from anygpu.compiler.thin_products import as_sum_of_products
+from anygpu.compiler.passes.thin_products import as_sum_of_products
 from anygpu.ir.dtypes import FLOATS
 from anygpu.ir.graph import Graph, Node, Op
 from anygpu.ir.loops import Loop, OpenLoop
@@ -34,7 +34,7 @@ def recurrence_of(node: Node, results: Sequence[Buffer], memory: Memory) -> Recu
         start.append(Map(loops_of(coordinates), (store,)))
     work = Recurrence(
         rows,
-        loop.turn,
+        loop.iteration,
         tuple(start),
         _body(node, loop.gate.active if loop.gate else loop.body, rows, results, memory),
     )

@@ -1,7 +1,7 @@
-"""Work through the scores of a long attention a few rows at a time.
+"""Chunked attention: work through the scores of a long attention a few rows at a time.
 
 Scores are a product that is far larger than its operands, and that only other products or sums
-read in the end. Each of those becomes a loop that computes a slice of the scores and uses it up.
+read in the end. Each of those becomes a loop that computes a chunk of the scores and uses it up.
 The gradient's loop computes them again, so memory grows with the length and not with its square.
 """
 
@@ -22,12 +22,12 @@ from anygpu.ir.value import Value
 
 LARGEST_WHOLE = 1 << 24  # elements
 _GROWTH = 8  # each side of the scores is this many times the length that they are summed over
-_ROWS = (64, 256)  # in a slice: fewer slow the products down
+_ROWS = (64, 256)  # in a chunk: fewer slow the products down
 _POINTWISE = (Op.APPLY, Op.CAST, Op.BITCAST)
 
 
 class _NeededWhole(Exception):
-    """A slice depends on all of the scores."""
+    """A chunk depends on all of the scores."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class _Exit:
 
     node: Node
     cuts: tuple[int | None, ...]
-    axis: int | None  # along which the slices' results lie; None if they are added up
+    axis: int | None  # along which the chunks' results lie; None if they are added up
 
     @property
     def length(self) -> Size:
@@ -44,7 +44,7 @@ class _Exit:
         return next(x.shape[axis] for x, axis in pairs if axis is not None)
 
 
-def slice_scores(graph: Graph) -> Graph:
+def chunk_attention(graph: Graph) -> Graph:
     nodes = graph.nodes()
     scores = _scores(nodes)
     if not scores:
@@ -116,7 +116,7 @@ def _ways_to_cut(node: Node) -> Iterator[_Exit]:
 
 def _can_cut(way: _Exit, scores: dict[Node, frozenset[Node]]) -> bool:
     try:
-        _Slice(way.length, _ROWS[0], scores).of_exit(way)
+        _Chunk(way.length, _ROWS[0], scores).of_exit(way)
     except _NeededWhole:
         return False
     return True
@@ -129,34 +129,34 @@ def _in_a_loop(
     largest = max(hint(seed.size) for x in exits for seed in _seeds(x.node, scores))
     while rows < _ROWS[1] and 8 * rows * largest <= LARGEST_WHOLE * hint(length):
         rows *= 2
-    piece = _Slice(length, rows, scores)
+    chunk = _Chunk(length, rows, scores)
     summed, placed = [x for x in exits if x.axis is None], [x for x in exits if x.axis is not None]
     totals = [build.parameter("total", x.node.shape, x.node.dtype) for x in summed]
     results = OpenLoop(
-        piece.turn.extent,
-        piece.turn,
+        chunk.iteration.extent,
+        chunk.iteration,
         [build.constant(0, x.dtype, x.shape) for x in totals],
         totals,
-        [build.apply("add", [t, piece.of_exit(x)]) for t, x in zip(totals, summed, strict=True)],
-        [piece.of_exit(x) for x in placed],
+        [build.apply("add", [t, chunk.of_exit(x)]) for t, x in zip(totals, summed, strict=True)],
+        [chunk.of_exit(x) for x in placed],
     ).close(saves_memory=True)
     for x, result in zip([*summed, *placed], results, strict=True):
-        yield x.node, result if x.axis is None else piece.joined(result, x.node, x.axis)
+        yield x.node, result if x.axis is None else chunk.joined(result, x.node, x.axis)
 
 
-class _Slice:
-    """One turn's rows. The last slice overlaps the one before, so that all have one shape."""
+class _Chunk:
+    """One iteration's rows. The last chunk overlaps the one before, so that all have one shape."""
 
     def __init__(self, length: Size, rows: int, scores: dict[Node, frozenset[Node]]) -> None:
         if length < rows:
             raise _NeededWhole
         self._length, self._rows, self._scores = length, rows, scores
-        self.turn = Turn("turn0", as_factor(ceil_div(length, rows)))
-        self._start = self._start_of(self.turn.expr())
+        self.iteration = Turn("turn0", as_factor(ceil_div(length, rows)))
+        self._start = self._start_of(self.iteration.expr())
         self._known: dict[tuple[Node, object], Node] = {}
 
-    def _start_of(self, turn: Size) -> Size:
-        return least(turn * self._rows, self._length - self._rows)
+    def _start_of(self, iteration: Size) -> Size:
+        return least(iteration * self._rows, self._length - self._rows)
 
     def _shape(self, node: Node, axis: int) -> tuple[Size, ...]:
         return (*node.shape[:axis], self._rows, *node.shape[axis + 1 :])
@@ -166,17 +166,17 @@ class _Slice:
 
     def joined(self, stack: Node, whole: Node, axis: int) -> Node:
         place = list(axes(whole.shape))
-        turn = place[axis] // self._rows
+        iteration = place[axis] // self._rows
         fits = same(self._length % self._rows, 0)
-        place[axis] = place[axis] % self._rows if fits else place[axis] - self._start_of(turn)
-        return build.view(stack, whole.shape, [turn, *place])
+        place[axis] = place[axis] % self._rows if fits else place[axis] - self._start_of(iteration)
+        return build.view(stack, whole.shape, [iteration, *place])
 
     def of_exit(self, way: _Exit) -> Node:
         operands = self._operands(way.node, way.cuts)
         if way.axis is None and not same(self._length % self._rows, 0):
             last, axis = Value(operands[-1]), way.cuts[-1]
             assert axis is not None
-            repeated = self.turn.expr() * self._rows - self._start
+            repeated = self.iteration.expr() * self._rows - self._start
             operands[-1] = where(
                 from_position(last.shape, lambda *i: i[axis] - repeated, INT64) >= 0, last, 0
             ).node
@@ -229,7 +229,7 @@ class _Slice:
         raise _NeededWhole
 
     def _computed_at(self, node: Node, shape: tuple[Size, ...], place: Sequence[Size]) -> Node:
-        """A mask or a dropout's noise is as large as the scores, so it is made slice by slice."""
+        """A mask or a dropout's noise is as large as the scores, so it is made chunk by chunk."""
         key = (node, str((shape, place)))
         if key in self._known:
             return self._known[key]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from anygpu.compiler.fuse import Fusion
-from anygpu.compiler.generate import phase_of
-from anygpu.compiler.inline import Memory
-from anygpu.compiler.stages import FAMILIES
+from anygpu.compiler.fusion.fuse import Fusion
+from anygpu.compiler.fusion.generate import phase_of
+from anygpu.compiler.fusion.inline import Memory
+from anygpu.compiler.fusion.stages import FAMILIES
 from anygpu.ir.graph import Node, Op
 from anygpu.ir.positions import axes
 from anygpu.ir.sizes import Shape, Size, hint, leaves, same

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from anygpu.compiler.inline import Memory
-from anygpu.compiler.order import Order
-from anygpu.compiler.stages import ALONE, FAMILIES, LARGE, Reads, find_stages, is_given
+from anygpu.compiler.fusion.inline import Memory
+from anygpu.compiler.fusion.order import Order
+from anygpu.compiler.fusion.stages import ALONE, FAMILIES, LARGE, Reads, find_stages, is_given
 from anygpu.ir.graph import Graph, Node, Op, in_order
 from anygpu.ir.sizes import Size, hint
 from anygpu.kernels.work import Buffer
@@ -34,7 +34,7 @@ def fuse_body(
     loop: Node, body: Graph, results: Sequence[Buffer], memory: Memory
 ) -> tuple[Fusion, Memory]:
     """A body updates the loop's last state in place, and emits into a slice of each stack."""
-    count, turn = loop.detail.carried, loop.detail.turn.expr()
+    count, iteration = loop.detail.carried, loop.detail.iteration.expr()
     emitted = tuple(map(_copy, body.outputs[count:]))  # no phase reads back what is emitted
     fusion = fuse(
         Graph(body.parameters, emitted, dict(enumerate(body.outputs[:count]))),
@@ -42,7 +42,7 @@ def fuse_body(
     )
     own = [*(fusion.buffers[x] for x in body.parameters[:count]), *fusion.outputs]
     windows: dict[Buffer, tuple[Buffer, Size]] = {
-        buffer: (result, 0 if k < count else turn * buffer.count)
+        buffer: (result, 0 if k < count else iteration * buffer.count)
         for k, (buffer, result) in enumerate(zip(own, results, strict=True))
     }
     return fusion, memory.within(loop, fusion.buffers, windows)

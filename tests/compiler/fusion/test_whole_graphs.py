@@ -38,12 +38,12 @@ def flipped(x):
     return x.view(x.shape, lambda i, j: (i, x.shape[1] - 1 - j))
 
 
-def turned(x):
+def transposed(x):
     return x.transpose([1, 0])
 
 
 # Each keeps the shape of its operands, and their elements small whole numbers.
-STEPS = [
+OPERATIONS = [
     lambda x, y: small(x + y),
     lambda x, y: small(x * y),
     lambda x, y: compose.where(x < y, x, -y),
@@ -52,7 +52,7 @@ STEPS = [
     lambda x, y: compose.minimum(x.max() - 2, y),
     lambda x, y: (x.cast(INT32) ^ 1).cast(FLOAT32),
     lambda x, y: x.take(abs(y).max(1).cast(INT32) - 3, 0),
-    lambda x, y: turned(x).reshape(y.shape),
+    lambda x, y: transposed(x).reshape(y.shape),
     lambda x, y: rolled(x),
     lambda x, y: shifted(x),
     lambda x, y: flipped(x),
@@ -70,7 +70,7 @@ def random_graph(seed, sizes):
     pool = list(zip(inputs, sides, strict=True))
 
     def pick(rows=None, columns=None):
-        both = [entry for x, (i, j) in pool for entry in ((x, (i, j)), (turned(x), (j, i)))]
+        both = [entry for x, (i, j) in pool for entry in ((x, (i, j)), (transposed(x), (j, i)))]
         found = [(x, (i, j)) for x, (i, j) in both if rows in (None, i) and columns in (None, j)]
         return choose.choices(found, range(1, len(found) + 1))[0] if found else (None, None)
 
@@ -80,7 +80,7 @@ def random_graph(seed, sizes):
             y, (_, k) = pick(rows=j)
             pool.append((small(compose.matmul(x, y)), (i, k)))
         else:
-            pool.append((choose.choice(STEPS)(x, pick(i, j)[0]), (i, j)))
+            pool.append((choose.choice(OPERATIONS)(x, pick(i, j)[0]), (i, j)))
     outputs = [pool[-1][0], *(pick()[0] for _ in range(choose.randint(0, 2)))]
     updated = choose.sample(range(len(inputs)), choose.randint(0, 3))
     return Graph(
@@ -122,10 +122,10 @@ def test_a_random_symbolic_graph_is_right_wherever_its_guards_hold(device_as, se
 # From two square matrices to an output and their new values.
 HAZARDS = {
     "swap": lambda a, b: [a + b, b, a],
-    "transpose": lambda a, b: [b, turned(a), turned(b) + b],
+    "transpose": lambda a, b: [b, transposed(a), transposed(b) + b],
     "neighbours": lambda a, b: [a, flipped(a) + a, rolled(b)],
     "own sum": lambda a, b: [a * 2, a - a.sum(0, keepdims=True), b - b.max(1, keepdims=True)],
-    "own product": lambda a, b: [b, compose.matmul(a, a), b + compose.matmul(turned(a), b)],
+    "own product": lambda a, b: [b, compose.matmul(a, a), b + compose.matmul(transposed(a), b)],
     "read late": lambda a, b: [compose.matmul(compose.matmul(a + 1, b), a), a + 1, b * 2],
     "one new value": lambda a, b: [(c := a * b), c, c],
 }

@@ -32,6 +32,6 @@ def _expanded(node: Node) -> Node:
 def as_sum_of_products(node: Node) -> Node:
     a, b = map(Value, node.operands)
     (batch, m, n), k = node.shape, a.shape[2]
-    left = a.view([batch, m, k, n], lambda i, row, step, _: (i, row, step))
-    right = b.view([batch, m, k, n], lambda i, _, step, column: (i, step, column))
+    left = a.view([batch, m, k, n], lambda i, row, depth, _: (i, row, depth))
+    right = b.view([batch, m, k, n], lambda i, _, depth, column: (i, depth, column))
     return (left * right).sum(axis=2).node

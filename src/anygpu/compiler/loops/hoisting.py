@@ -1,7 +1,7 @@
-"""Move out of each loop what the next step does not wait for.
+"""Move out of each loop what the next iteration does not wait for.
 
 Products of the inputs go before it, and products of what it emits or accumulates go after it.
-There each is one large product over all steps.
+There each is one large product over all iterations.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from anygpu.compiler.loops.rows import independent_rows
 from anygpu.ir import build, compose
 from anygpu.ir.dtypes import FLOATS
 from anygpu.ir.graph import Graph, Node, Op, in_order
-from anygpu.ir.loops import OpenLoop, uses_turn
+from anygpu.ir.loops import OpenLoop, uses_iteration
 from anygpu.ir.sizes import hint
 from anygpu.ir.stacking import Stacker
 from anygpu.ir.value import Value
@@ -26,8 +26,10 @@ _VIEWS = (Op.VIEW, Op.RESHAPE)
 _CPU_WEIGHTS = 1 << 17  # elements that stay in a core's second-level cache
 
 
-def move_out_of_loops(graph: Graph, profile: Profile) -> Graph:
-    return replace_loops(graph, lambda node: dict(enumerate(_moved(OpenLoop.of(node), profile))))
+def hoist_out_of_loops(graph: Graph, profile: Profile) -> Graph:
+    return replace_loops(
+        graph, lambda node: dict(enumerate(_hoisted_results(OpenLoop.of(node), profile)))
+    )
 
 
 def _is_sum(node: Node) -> bool:
@@ -38,7 +40,7 @@ def _bare(node: Node) -> Node:
     return node.operands[0] if node.op is Op.RESHAPE else node
 
 
-def _moved(loop: OpenLoop, profile: Profile) -> list[Node]:
+def _hoisted_results(loop: OpenLoop, profile: Profile) -> list[Node]:
     added = {k: terms for k in range(len(loop.state)) if (terms := _added_to(loop, k))}
     twins = _twins(loop)
     kept = [k for k in range(len(loop.state)) if k not in added and k not in twins]
@@ -48,7 +50,7 @@ def _moved(loop: OpenLoop, profile: Profile) -> list[Node]:
         state=[loop.state[k] for k in kept],
         following=[loop.following[k] for k in kept],
     )
-    # On a CPU a product is as fast in the loop as outside, and there it skips the masked steps.
+    # On a CPU a product is as fast in the loop as outside, and there it skips masked iterations.
     skips = not profile.is_gpu and find_mask(core, independent_rows(core), {}) is not None
 
     def stays(node: Node) -> bool:
@@ -58,15 +60,15 @@ def _moved(loop: OpenLoop, profile: Profile) -> list[Node]:
 
     def want(node: Node) -> Node:
         wanted.append(node)
-        return build.parameter("stack", (loop.steps, *node.shape), node.dtype)
+        return build.parameter("stack", (loop.trip_count, *node.shape), node.dtype)
 
     every_term = [term for terms in added.values() for term in terms]
     list(map(_Totals(loop, every_term, want).of, every_term))  # to see which stacks they need
     frontier = _frontier(replace(core, emitted=wanted), stays)
-    results = _hoisted(replace(core, emitted=frontier), stays).close()
+    results = _with_early_stacks(replace(core, emitted=frontier), stays).close()
     last = dict(zip(kept, results, strict=False))
     stacks = dict(zip(frontier, results[len(kept) :], strict=True))
-    stacker = Stacker(loop.steps, loop.turn, inside, stacks)
+    stacker = Stacker(loop.trip_count, loop.iteration, inside, stacks)
     totals = _Totals(loop, every_term, stacker.stack)
     for k, terms in added.items():
         last[k] = sum(map(totals.of, terms), Value(loop.first[k])).node
@@ -75,7 +77,7 @@ def _moved(loop: OpenLoop, profile: Profile) -> list[Node]:
 
 
 def _twins(loop: OpenLoop) -> dict[int, int]:
-    """State that no step reads, and that ends equal to other state."""
+    """State that no iteration reads, and that ends equal to other state."""
     read = set(loop.nodes())
     owners = {_bare(x): k for k, x in enumerate(loop.following) if loop.state[k] in read}
     unread = (k for k, x in enumerate(loop.state) if x not in read)
@@ -104,19 +106,19 @@ def _added_to(loop: OpenLoop, k: int) -> list[Node]:
 
 
 def _is_linear(node: Node, inside: set[Node], loop: OpenLoop) -> bool:
-    """Whether the sum of a node over the steps is the node of its operands' sums."""
+    """Whether the sum of a node over the iterations is the node of its operands' sums."""
     if node.op is Op.APPLY:
         fixed = [x not in inside for x in node.operands]
         scales = node.detail == "multiply" and any(fixed)
         chooses = node.detail == "select" and fixed[0]
         return scales or chooses or node.detail in ("add", "subtract", "negate")
     return node.op in (Op.RESHAPE, Op.CONCAT) or (
-        node.op is Op.VIEW and not uses_turn(node, loop.turn)
+        node.op is Op.VIEW and not uses_iteration(node, loop.iteration)
     )
 
 
 class _Totals:
-    """Sums of the body's nodes over the steps. `stack` gives a node for all steps."""
+    """Sums of the body's nodes over the iterations. `stack` gives a node for all iterations."""
 
     def __init__(
         self, loop: OpenLoop, terms: Sequence[Node], stack: Callable[[Node], Node]
@@ -134,7 +136,7 @@ class _Totals:
 
     def of(self, node: Node) -> Value:
         if node not in self._inside:
-            return Value(node) * self._loop.steps
+            return Value(node) * self._loop.trip_count
         if self._passes_through(node):
             summed = [x in self._inside or node.detail != "multiply" for x in node.operands]
             summed[0] &= node.detail != "select"
@@ -150,15 +152,18 @@ class _Totals:
         return Value(self._stack(node)).sum(0)
 
     def _product(self, b: Node) -> Value:
-        """The steps join k."""
+        """The iterations join k."""
         if b not in self._joined:
-            (batch, k, n), steps = b.shape, self._loop.steps
+            (batch, k, n), trip_count = b.shape, self._loop.trip_count
             stacks = (Value(self._stack(x.operands[0])) for x in self._sharing[b])
             lefts = [
-                x.transpose([1, 0, 3, 2]).reshape([batch, steps * k, x.shape[2]]) for x in stacks
+                x.transpose([1, 0, 3, 2]).reshape([batch, trip_count * k, x.shape[2]])
+                for x in stacks
             ]
             left = compose.concat(lefts, 2).transpose([0, 2, 1])
-            right = Value(self._stack(b)).transpose([1, 0, 2, 3]).reshape([batch, steps * k, n])
+            right = (
+                Value(self._stack(b)).transpose([1, 0, 2, 3]).reshape([batch, trip_count * k, n])
+            )
             is_masked = find_mask(self._loop, k, {}) is not None
             self._joined[b] = Value(build.contract(left.node, right.node, is_masked))
         return self._joined[b]
@@ -182,9 +187,9 @@ def _frontier(loop: OpenLoop, stays: Callable[[Node], bool]) -> list[Node]:
     )
 
 
-def _hoisted(loop: OpenLoop, stays: Callable[[Node], bool]) -> OpenLoop:
+def _with_early_stacks(loop: OpenLoop, stays: Callable[[Node], bool]) -> OpenLoop:
     inside, bound = loop.inside(), loop.bound()
-    stacker = Stacker(loop.steps, loop.turn, inside, {})
+    stacker = Stacker(loop.trip_count, loop.iteration, inside, {})
     least_state = min((hint(x.size) for x in loop.state), default=0)
 
     def is_early(node: Node) -> bool:
@@ -199,6 +204,6 @@ def _hoisted(loop: OpenLoop, stays: Callable[[Node], bool]) -> OpenLoop:
 
     roots: Sequence[Node] = (*loop.following, *loop.emitted)
     early = filter(is_early, in_order(roots, lambda x: is_early(x) or x not in inside))
-    items = {x: compose.item(Value(stacker.stack(x)), loop.turn.expr()).node for x in early}
+    items = {x: compose.item(Value(stacker.stack(x)), loop.iteration.expr()).node for x in early}
     outputs, count = Graph((), tuple(roots)).replacing(items).outputs, len(loop.state)
     return replace(loop, following=outputs[:count], emitted=outputs[count:])

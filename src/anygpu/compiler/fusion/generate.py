@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from anygpu.compiler.inline import Inliner, Memory
+from anygpu.compiler.fusion.inline import Inliner, Memory
 from anygpu.compiler.loops.rows import in_row, row_of, width
 from anygpu.ir.graph import Node, Op
 from anygpu.ir.positions import axes, ravel, unravel

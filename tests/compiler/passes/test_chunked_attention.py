@@ -1,4 +1,4 @@
-"""Long attention in slices, against NumPy."""
+"""Long attention in chunks, against NumPy."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from graphs import computed, graph_of
 
-from anygpu.compiler import memory, slices
+from anygpu.compiler import memory
+from anygpu.compiler.passes import chunked_attention
 from anygpu.compiler.program import compile_graph, optimize
 from anygpu.ir.compose import exp, iota, matmul, where
 from anygpu.ir.graph import Op
@@ -53,14 +54,14 @@ def loops_in(function, arrays):
 
 @pytest.fixture
 def short_is_long(monkeypatch):
-    monkeypatch.setattr(slices, "LARGEST_WHOLE", 1 << 16)
+    monkeypatch.setattr(chunked_attention, "LARGEST_WHOLE", 1 << 16)
 
 
 @pytest.mark.parametrize(
     ("profile", "queries", "keys", "symbolic"),
     [("cpu8", 256, 256, False), ("cpu8", 301, 270, True), ("gfx803", 301, 270, False)],
 )
-def test_slices_give_the_whole(device_as, short_is_long, profile, queries, keys, symbolic):
+def test_chunks_give_the_whole(device_as, short_is_long, profile, queries, keys, symbolic):
     arrays = inputs(queries, keys)
     assert loops_in(attention, arrays) == 2
     actual = computed(device_as(profile), attention, *arrays, symbolic=symbolic)
@@ -68,7 +69,7 @@ def test_slices_give_the_whole(device_as, short_is_long, profile, queries, keys,
         np.testing.assert_allclose(got, want, rtol=2e-5, atol=2e-5)
 
 
-def test_sums_of_the_scores_are_sliced_too(device, short_is_long):
+def test_sums_of_the_scores_are_chunked_too(device, short_is_long):
     def sums(q, k):
         scores = exp(matmul(q, k.transpose(T)))
         return [scores.sum(), scores.sum(1), scores.max(2)]

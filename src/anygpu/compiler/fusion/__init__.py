@@ -1,0 +1,1 @@
+"""From a graph to groups of nodes, each of which is the work of one kernel."""
