@@ -231,6 +231,111 @@ def test_a_tape_over_a_function(function):
     assert_as_on_the_cpu(GPU, lambda: both(tf.constant(X), tf.constant(U)))
 
 
+def until(condition, body):
+    def function(x):
+        loose = [tf.TensorShape([None] * x.shape.rank)]
+        return tf.while_loop(condition, lambda x: [body(x)], [x], loose)
+
+    return function
+
+
+def counting(formula, start=0, stop=9, stride=1, dtype=tf.int32):
+    """Stacks `formula(counter, a size)`."""
+
+    def function(x):
+        size, items = tf.shape(x, dtype)[0], tf.TensorArray(tf.float64, 0, dynamic_size=True)
+
+        def body(i, items):
+            value = tf.cast(formula(i, size), tf.float64) + tf.cast(x[0, 0] > 9, tf.float64)
+            return i + stride, items.write(items.size(), value)
+
+        first = tf.constant(start, dtype)
+        return tf.while_loop(lambda i, _: i < stop, body, (first, items))[1].stack()
+
+    return function
+
+
+def an_array_that_grows_late(x):
+    items, t = tf.TensorArray(tf.float32, 2, dynamic_size=True), 0
+    while items.size() < tf.shape(x)[0]:
+        items, t = items.write(t, x[0]), t + 1
+    return items.stack()
+
+
+def an_array_that_stops_growing(x):
+    items, t = tf.TensorArray(tf.float32, 0, dynamic_size=True), 0
+    while items.size() < 3 and t < 7:
+        items, t = items.write(t % 2, x[0] * tf.cast(t, tf.float32)), t + 1
+    return items.stack()
+
+
+def a_counter_that_wraps_past_its_limit(x):
+    i = tf.constant(2**31 - 8)
+    while i > 0:
+        i, x = i + 3, x * 2
+    return i, x
+
+
+def an_inner_count_from_an_arrays_size(x):
+    items = tf.TensorArray(tf.float32, 2, dynamic_size=True, element_shape=[None, 3])
+    for _ in tf.range(3):
+        for _ in tf.range(items.size()):
+            x += 1
+        items = items.write(items.size(), x)
+    return x
+
+
+def an_array_that_lags_behind_another(x):
+    items = lagging = tf.TensorArray(tf.float32, 4).unstack(tf.stack([x] * 4))
+    for t in tf.range(4):
+        lagging, items = items, items.write(t, x * tf.cast(t, tf.float32))
+    return items.stack(), lagging.stack()
+
+
+SIZES_AND_COUNTERS = {
+    "halving": until(lambda x: tf.shape(x)[0] > 1, lambda x: x[::2] * 2),
+    "doubling": until(lambda x: tf.size(x) < 200, lambda x: tf.tile(x, [2, 1])),
+    "trimming": until(lambda x: tf.shape(x)[0] > 2, lambda x: x[1:] + x[:-1]),
+    "late array": an_array_that_grows_late,
+    "full array": an_array_that_stops_growing,
+    "lagging array": an_array_that_lags_behind_another,
+    "inner count": an_inner_count_from_an_arrays_size,
+    "wrapping counter": a_counter_that_wraps_past_its_limit,
+    "int32 hash": counting(lambda i, n: (i * 1103515245 + 12345) % 1000),
+    "int64 hash": counting(lambda i, n: i * 6364136223846793005 // 2**20, dtype=tf.int64),
+    "int64 past int32": counting(lambda i, n: i * 1103515245 // 7 + n, dtype=tf.int64),
+    "narrowing": counting(lambda i, n: tf.cast(i * 2**30, tf.int32) // 3, dtype=tf.int64),
+    "int8": counting(lambda i, n: tf.cast(tf.cast(i * n * 9, tf.int8), tf.int32) // 2),
+    "unsigned": counting(lambda i, n: tf.cast(tf.cast(i - n, tf.uint32), tf.int64) // 2),
+    "bits": counting(lambda i, n: tf.bitwise.left_shift(n & 6, i + 24) + i**2 + n**2),
+    "size hash": lambda x: tf.cast(tf.shape(x)[0] * 300000007 // 3, tf.float64),
+    "size hash as a size": lambda x: x[: tf.size(x) * 100000007 % 5] * 2,
+}
+
+
+@pytest.mark.parametrize("name", SIZES_AND_COUNTERS)
+def test_trip_counts_and_integers_are_the_cpus_at_every_size(name):
+    def work():
+        function = tf.function(SIZES_AND_COUNTERS[name], [tf.TensorSpec([None, 3])])
+        return [function(noise(rows, 3)) for rows in (4, 5, 16, 1)]
+
+    assert_as_on_the_cpu(GPU, work, tolerance=0)
+
+
+def test_a_loops_condition_runs_once_more_than_its_body():
+    def work():
+        tests = tf.Variable(0.0)
+
+        def condition(i, x):
+            tests.assign_add(1.0)
+            return i < 3
+
+        run = tf.function(lambda x: tf.while_loop(condition, lambda i, x: (i + 1, x * 2), (0, x)))
+        return run(tf.constant(X)), tests
+
+    assert_as_on_the_cpu(GPU, work)
+
+
 def test_nested_loops_without_a_gradient_join_a_cluster(gpu, ops):
     assert_as_on_the_cpu(gpu, lambda: tf.function(nested_scans)(tf.constant(X), tf.constant(U)))
     assert "Merge" not in ops

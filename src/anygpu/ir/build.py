@@ -12,6 +12,7 @@ from anygpu.ir.dtypes import BOOL, Array, DType
 from anygpu.ir.functions import FUNCTIONS
 from anygpu.ir.graph import Invalid, Node, Op
 from anygpu.ir.positions import at, axes, ravel, unravel
+from anygpu.ir.ranges import fits
 from anygpu.ir.sizes import (
     Call,
     Expr,
@@ -153,8 +154,9 @@ def known_scalar(x: Node) -> Size | None:
         return None
     if x.op is Op.CONSTANT:
         return int(x.detail)
-    if x.op is Op.CAST and x.dtype.itemsize >= 4:
-        return known_scalar(x.operands[0]) if x.operands[0].op in (Op.INDEX, Op.CAST) else None
+    if x.op is Op.CAST and x.operands[0].op in (Op.INDEX, Op.CAST):
+        wide = known_scalar(x.operands[0])
+        return wide if wide is not None and fits(wide, x.dtype) else None
     if x.op is Op.INDEX and all(isinstance(a, Turn) or not a.varies for a in leaves(x.detail)):
         size: Size = x.detail
         return size

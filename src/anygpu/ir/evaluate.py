@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from anygpu.ir.build import REPLACERS
-from anygpu.ir.dtypes import INTEGERS, Array
+from anygpu.ir.dtypes import INTEGERS, Array, DType
 from anygpu.ir.functions import FUNCTIONS
 from anygpu.ir.graph import Graph, Node, Op, in_order
 from anygpu.ir.loops import Loop, at_iteration
+from anygpu.ir.ranges import fits, wrapped
 from anygpu.ir.sizes import Axis, Expr, Size, Turn, Undecided, fold, leaves
 
 _CALLS = {
@@ -21,6 +22,12 @@ _CALLS = {
     "max": np.maximum,
     "extent": lambda size: size,
 }
+# The functions that sizes have. Any other needs its operands' values.
+_ON_SIZES = frozenset(
+    """add subtract multiply divide remainder negate abs minimum maximum less less_equal equal
+    not_equal select""".split()
+)
+_LONGEST_SIZE = 2000  # characters; repeated arithmetic can double an expression each time
 
 
 def evaluate(roots: Sequence[Node], given: Mapping[Node, Array] | None = None) -> list[Array]:
@@ -41,11 +48,22 @@ def run(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
 
 def _typed(result: Any, node: Node) -> Array:
     array = np.asarray(result)
-    symbolic = array.dtype == object and any(isinstance(x, Expr) for x in array.flat)
-    if symbolic and node.dtype not in INTEGERS:
-        array, symbolic = array.astype(np.int64), False
-    typed = array if symbolic else array.astype(node.dtype)
-    return np.broadcast_to(typed, [int(size) for size in node.shape])
+    if array.dtype == object and node.dtype in INTEGERS:
+        elements = [_in_range(x, node.dtype) for x in array.flat]
+        is_symbolic = any(isinstance(x, Expr) for x in elements)
+        array = np.array(elements, object if is_symbolic else node.dtype).reshape(array.shape)
+    elif array.dtype == object and any(isinstance(x, Expr) for x in array.flat):
+        array = array.astype(np.int64).astype(node.dtype)
+    else:
+        array = array.astype(node.dtype)
+    return np.broadcast_to(array, [int(size) for size in node.shape])
+
+
+def _in_range(element: Size, dtype: DType) -> Size:
+    """A size that would wrap is specialised on. If it varies by position, that is `Undecided`."""
+    if isinstance(element, Expr) and len(element.key) <= _LONGEST_SIZE and fits(element, dtype):
+        return element
+    return wrapped(int(element), dtype)
 
 
 def _on_grid(position: Size, shape: Sequence[int]) -> Any:
@@ -71,6 +89,8 @@ def _compute(node: Node, operands: list[Any]) -> Any:
                 return _on_grid(detail, shape)
             return np.array(detail, dtype=object)
         case Op.APPLY:
+            if detail not in _ON_SIZES:
+                operands = [x.astype(y.dtype) for x, y in zip(operands, node.operands, strict=True)]
             return FUNCTIONS[detail].reference(*map(np.atleast_1d, operands)).reshape(shape)
         case Op.CAST:
             return operands[0]

@@ -52,7 +52,7 @@ class Section:
     items: Size
     group: int
     effort: Size  # roughly the scalar instructions of all items
-    extents: tuple[Size, ...]  # of its loops
+    extents: tuple[Size, ...]  # of its loops, and bounds on the positions that are data
     origins: tuple[int, ...] = ()  # see `ir.origins`; the one that costs most comes first
     accesses: tuple[Access, ...] = ()  # those that go through `Code.address`
     multiply_adds: Size = 0  # in a GPU's tiles, with those that lie past an edge

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from anygpu.ir.positions import unravel
+from anygpu.ir.ranges import magnitudes
 from anygpu.ir.sizes import Atom, Axis, Call, Size, Turn, by_position, hint, never_negative, same
 from anygpu.kernels.section import Access, Binding, Section
 from anygpu.kernels.work import Buffer
@@ -69,6 +70,10 @@ class Code:
         self.line(f"const index {axis.name} = {self.index(position)};")
         self._bindings = Binding(self._bindings, axis.name, position)
         return axis.expr()
+
+    def reach(self, position: Size) -> None:
+        """Note a position that is an element's value: no buffer's size bounds it."""
+        self._extents.extend(magnitudes(position))
 
     def widen(self, lane: Axis) -> None:
         """Note that an access which depends on this axis covers all of it."""

@@ -1,6 +1,7 @@
 """How each variable of a While travels through the loop primitive.
 
-The first step suggests a way. If the general step does not bear that out, a plainer one is taken.
+The first iteration suggests a way. It is kept only if it holds for an iteration whose number is a
+symbol; otherwise a plainer one is taken.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from anygpu.tensorflow.lowerings.arrays import flipped
 from anygpu.tensorflow.registry import require
 
 
-class Misjudged(Exception):
+class Retry(Exception):
     """A variable needs another carrier."""
 
 
@@ -68,7 +69,8 @@ class _Counter(Carrier):
     def corrected(self, turn: Size, given: Any, result: Any) -> Carrier:
         expected = self.start + self.stride * (turn + 1)
         following = build.known_scalar(result.node)
-        return self if following is not None and same(following, expected) else Carrier(self.first)
+        counts = following is not None and same(following, expected)
+        return self if counts and result.shape == given.shape else Carrier(self.first)
 
     def leave(self, turn: Size, steps: Size, result: Any) -> None:
         return None
@@ -169,8 +171,10 @@ class _StreamedList(_WholeList):
 
 
 def carrier_of(first: Any, second: Any, may_count: bool) -> Carrier:
-    """`second` is the variable after one step."""
+    """`second` is the variable after one iteration."""
     if isinstance(first, TensorList):
+        if first.reads is not None:  # an outer loop must know that this one may read any item
+            first.reads.append(None)
         return _StreamedList(replace(first.settled(), reads=None), second.length - first.length)
     if may_count and isinstance(first, Value) and isinstance(second, Value):
         start, following = (build.known_scalar(x.node) for x in (first, second))

@@ -1,6 +1,6 @@
 """Finding the loops that TensorFlow has lowered to Switch and Merge, and making each one node.
 
-Only a loop that counts is taken: one whose number of steps follows from sizes and constants.
+Only a loop whose trip count follows from sizes and constants is taken.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from anygpu.tensorflow.nodes import IR_TYPES, RESOURCE, SHAPE_TYPES
 from anygpu.tensorflow.subgraph import Tensor
 
 _STRUCTURE = ("Enter", "Merge", "Switch", "NextIteration", "LoopCond")
+_READS = ("Identity", "ReadVariableOp", "VariableShape")
 _SUMS = ("Add", "AddV2", "Sub")
 # What may stand between a counter and a slice's position.
 _KEEPS_COUNTING = (*_SUMS, "Cast", "ConcatV2", "ExpandDims", "Mul", "Neg", "Pack", "Reshape")
@@ -72,12 +73,27 @@ class Frame:
             return self.flow.operands(name)[0]
         return self.first.get(tensor)
 
+    def _condition_has_effects(self, inside: list[str]) -> bool:
+        """What no Switch leads to runs once more than the body."""
+        body = set(self.switches)
+        for name in inside:
+            operation = self.flow.operations[name]
+            if not body.isdisjoint(self.flow.sources(name)):
+                body.add(name)
+            elif operation.op not in _READS and (
+                operation.op in (WHILE, IF, "Assert") or RESOURCE in operation.input_types
+            ):
+                return True
+        return False
+
     def replacement(self, has_float64: bool, preserved: Collection[str]) -> Replacement:
         flow = self.flow
         inside = [x for x in self.members if flow.op(x) not in _STRUCTURE]
         if any(x in preserved for x in self.members) or any(
             flow.type_of(x) == RESOURCE for x in self.carried
         ):
+            raise Unfit
+        if self._condition_has_effects(inside):
             raise Unfit
         interior = Interior(flow, inside, self.carried, self._passes_on)
         device = interior.device(has_float64) or flow.operations[self.name].node.device

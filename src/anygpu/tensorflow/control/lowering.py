@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from anygpu.ir.compose import where
 from anygpu.ir.graph import Invalid
 from anygpu.ir.loops import loop
-from anygpu.ir.sizes import Size, Undecided, ceil_div
+from anygpu.ir.sizes import Size, Undecided, ceil_div, same, varies
 from anygpu.ir.value import Value
 from anygpu.tensorflow import bounds, lower
-from anygpu.tensorflow.control.carriers import Carrier, Misjudged, carrier_of
+from anygpu.tensorflow.control.carriers import Carrier, Retry, carrier_of
 from anygpu.tensorflow.control.definitions import IF, WHILE
 from anygpu.tensorflow.control.tensor_list import TensorList
 from anygpu.tensorflow.nodes import Operation
 from anygpu.tensorflow.registry import Generator, Variable, require
 from anygpu.tensorflow.subgraph import nested
 
-_MOST_UNROLLED = 1024  # steps
+_MOST_UNROLLED = 1024  # iterations
+_LONGEST_SIZE = 200  # characters
 # For each comparison that can end a loop: which operand is the limit, and whether it is included.
 LIMITS = {"Less": (1, 0), "LessEqual": (1, 1), "Greater": (0, 0), "GreaterEqual": (0, 1)}
 
@@ -107,45 +109,90 @@ def _margins(operation: Operation, inputs: Sequence[Any]) -> list[Size]:
     return found
 
 
+def _goes_on(operation: Operation, inputs: Sequence[Any]) -> bool:
+    return all(margin > 0 for margin in _margins(operation, inputs))
+
+
+@dataclass(frozen=True)
+class _TripCount:
+    """What the first iteration suggests: each margin falls by the same amount every time."""
+
+    margins: Sequence[Size]
+    falls: Sequence[Size]
+
+    def count(self) -> Size:
+        pairs = zip(self.margins, self.falls, strict=True)
+        ends = [ceil_div(margin, fall) for margin, fall in pairs if fall > 0]
+        require(ends and not any(map(varies, ends)), "the loop has no fixed trip count")
+        return min(ends)
+
+    def prove(self, iteration: Size, margins: Sequence[Size]) -> None:
+        """`margins` are the condition's own, before an iteration whose number is a symbol."""
+        for actual, first, fall in zip(margins, self.margins, self.falls, strict=True):
+            require(same(actual, first - fall * iteration), "the loop's condition is not affine")
+
+
 def _while(operation: Operation, inputs: Sequence[Any]) -> list[Any]:
     count = len(operation.output_types)
     first, invariants = list(inputs[:count]), inputs[count:]
-    margins = _margins(operation, inputs)
-    if any(margin <= 0 for margin in margins):
+    if not _goes_on(operation, inputs):
         return first
-    second, assigned = _on_trial(operation, "body", inputs)
-    falls = (
-        a - b for a, b in zip(margins, _margins(operation, [*second, *invariants]), strict=True)
-    )
-    ends = [ceil_div(a, fall) for a, fall in zip(margins, falls, strict=True) if fall > 0]
-    require(ends, "the loop never ends")
-    steps = min(ends)
+    before = {x: x.value for x in invariants if isinstance(x, Variable)}
+    with contextlib.suppress(Invalid, Undecided):
+        if (last := _counted(operation, first, invariants)) is not None:
+            return last
+    for variable, old in before.items():
+        variable.value = old
+    return _unrolled(operation, first, invariants)
+
+
+def _counted(operation: Operation, first: list[Any], invariants: Sequence[Any]) -> list[Any] | None:
+    """The results by way of the loop primitive. Raises if the trip count cannot be proved."""
+    second, assigned = _on_trial(operation, "body", [*first, *invariants])
+    margins, later = (_margins(operation, [*state, *invariants]) for state in (first, second))
+    trips = _TripCount(margins, [a - b for a, b in zip(margins, later, strict=True)])
+    if trips.count() <= 1:
+        return None
     counters = operation.attributes["counters"]
     carriers = [
         carrier_of(a, b, k in counters) for k, (a, b) in enumerate(zip(first, second, strict=True))
     ]
     variables = list(assigned)
-    with contextlib.suppress(Invalid, Undecided):
-        while steps > 1:
-            with contextlib.suppress(Misjudged):
-                return _as_loop(operation, steps, carriers, variables, invariants)
-    # Shapes change from step to step, or one of the steps will show what is wrong.
-    require(
-        steps <= _MOST_UNROLLED, "its shapes change from step to step, or an index leaves its list"
+    while True:  # each retry has a plainer carrier, or one more variable
+        with contextlib.suppress(Retry):
+            last = _as_loop(operation, trips, carriers, variables, invariants)
+            require(not _goes_on(operation, [*last, *invariants]), "the loop goes on")
+            return last
+
+
+def _unrolled(operation: Operation, state: list[Any], invariants: Sequence[Any]) -> list[Any]:
+    """Iteration by iteration, so shapes may change. Each test of the condition is a guard."""
+    for _ in range(_MOST_UNROLLED):
+        state = list(map(_with_short_sizes, _run(operation, "body", [*state, *invariants])))
+        if not _goes_on(operation, [*state, *invariants]):
+            return state
+    raise Invalid(
+        f"it has over {_MOST_UNROLLED} iterations, and they differ in their shapes or in how they "
+        "count, or an index leaves its list"
     )
-    for _ in range(steps):
-        first = _run(operation, "body", [*first, *invariants])
-    return first
+
+
+def _with_short_sizes(x: Any) -> Any:
+    """Specialises on the sizes whose expressions have grown from one iteration to the next."""
+    if not isinstance(x, Value):
+        return x
+    return x.reshape([int(n) if len(str(n)) > _LONGEST_SIZE else n for n in x.shape])
 
 
 def _as_loop(
     operation: Operation,
-    steps: Size,
+    trips: _TripCount,
     carriers: list[Carrier],
     variables: list[Variable],
     invariants: Sequence[Any],
 ) -> list[Any]:
-    """If the first step misled, this corrects `carriers` or `variables` and raises `Misjudged`."""
+    """Raises `Retry` after widening `carriers` or `variables`, if an iteration needs more."""
+    steps = trips.count()
     before = [x.value for x in variables]
     first = {
         k: x for k, carrier in enumerate(carriers) if (x := carrier.first_state(steps)) is not None
@@ -158,12 +205,13 @@ def _as_loop(
             variable.value = value
         given = [carrier.enter(turn, own.get(k)) for k, carrier in enumerate(carriers)]
         results, assigned = _on_trial(operation, "body", [*given, *invariants])
-        better = [x.corrected(turn, a, b) for x, a, b in zip(carriers, given, results, strict=True)]
-        if better != carriers or not assigned.keys() <= set(variables):
-            carriers[:] = better
-            variables.extend(assigned.keys() - set(variables))
-            raise Misjudged
+        _widen(carriers, turn, given, results)
+        if added := [x for x in assigned if x not in variables]:
+            variables.extend(added)
+            raise Retry
+        trips.prove(turn, _margins(operation, [*given, *invariants]))
         kept = [carrier.leave(turn, steps, x) for carrier, x in zip(carriers, results, strict=True)]
+        _widen(carriers, turn, given, results)  # to leave as one tensor, a list may read another
         emitted = {k: x for k, x in enumerate(kept) if x is not None and k not in first}
         emitting.extend(emitted)
         following = [x for k, x in enumerate(kept) if x is not None and k in first]
@@ -178,3 +226,10 @@ def _as_loop(
         variable.value = value
     produced = dict([*zip(first, last, strict=False), *zip(emitting, stacks, strict=True)])
     return [carrier.finish(steps, produced.get(k)) for k, carrier in enumerate(carriers)]
+
+
+def _widen(carriers: list[Carrier], turn: Size, given: list[Any], results: list[Any]) -> None:
+    better = [x.corrected(turn, a, b) for x, a, b in zip(carriers, given, results, strict=True)]
+    if better != carriers:
+        carriers[:] = better
+        raise Retry

@@ -105,6 +105,7 @@ class Emitter:
             case "total":
                 return self._totals[element.detail or 0]
             case "position":
+                self.code.reach(offset)
                 text = self._position(offset, spelling)
             case "load":
                 text = spelling.from_memory(self._load(element, offset, is_vector), element.dtype)
