@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import operator
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from anygpu.ir.ranges import fits, magnitudes, wrapped
 from anygpu.ir.sizes import (
     Axis,
     Scope,
@@ -20,6 +22,7 @@ from anygpu.ir.sizes import (
     same,
     substitute,
 )
+from anygpu.ir.valuation import Valuation
 
 COMPARISONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
 SYMBOLS = ["s0", "s1"]
@@ -84,10 +87,10 @@ def test_simplifying_keeps_the_value_and_the_sign(tree, sizes):
 
 @thorough
 @given(trees(*SYMBOLS), pairs)
-def test_the_text_of_a_size_is_python(tree, sizes):
+def test_a_size_has_its_value_once_the_symbols_have_theirs(tree, sizes):
     scope, names = symbolic((3, 5))
     size, point = value(tree, names, False), points(*sizes)[0]
-    assert eval(str(size), {}, point) == value(tree, point, True)
+    assert Valuation(sizes)(size) == value(tree, point, True)
     assert substitute(size, dict(zip(scope.symbols, sizes, strict=True))) == value(
         tree, point, True
     )
@@ -103,11 +106,27 @@ def test_a_comparison_is_right_wherever_its_guards_hold(a, b, compare, example, 
         assert "'i'" in str((a, b)) or "'j'" in str((a, b))
         return
     for sizes in (example, *others):
-        named = dict(zip(SYMBOLS, sizes, strict=True))
-        holds = all(eval(text, {}, named) == said for text, said in scope.guards.items())
+        holds = Valuation(sizes).satisfies(scope.guards.values())
         assert holds or sizes != example
         for point in points(*sizes) if holds else ():
             assert compare(value(a, point, True), value(b, point, True)) == answer
+
+
+@thorough
+@given(positions, st.integers(1, 40), st.sampled_from(["int8", "uint8"]), pairs, pairs)
+def test_a_size_that_fits_a_type_does_so_wherever_the_guards_hold(
+    tree, scale, name, example, other
+):
+    scope, names = symbolic(example)
+    size, limits = value(tree, names, False) * scale, np.iinfo(name)
+    is_within, bound = fits(size, np.dtype(name)), next(magnitudes(size))
+    for sizes in (example, other):
+        holds = is_within and Valuation(sizes).satisfies(scope.guards.values())
+        for point in points(*sizes):
+            number = value(tree, point, True) * scale
+            assert abs(number) <= Valuation(sizes)(bound)
+            assert limits.min <= number <= limits.max or not holds
+            assert wrapped(number, np.dtype(name)) == np.int64(number).astype(name)
 
 
 def test_a_flat_position_splits_without_a_division():
@@ -121,6 +140,6 @@ def test_a_flat_position_splits_without_a_division():
 def test_taking_the_value_of_a_size_fixes_it():
     scope, names = symbolic((3, 5))
     assert int(names["s1"] * 2) == 10
-    assert [all(eval(x, {"s1": n}) for x in scope.guards) for n in (5, 6)] == [True, False]
+    assert [Valuation([3, n]).satisfies(scope.guards.values()) for n in (5, 6)] == [True, False]
     with pytest.raises(Undecided):
         int(names["i"])

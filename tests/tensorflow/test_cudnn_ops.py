@@ -14,6 +14,7 @@ from anygpu.ir.compose import parameter
 from anygpu.ir.dtypes import FLOAT32, INT32
 from anygpu.ir.graph import in_order
 from anygpu.ir.sizes import Scope
+from anygpu.ir.valuation import Valuation
 from anygpu.runtime.counters import counters
 from anygpu.tensorflow import rewrite
 from anygpu.tensorflow.lowerings.cudnn import backward_v3, forward_v3
@@ -90,8 +91,8 @@ def test_batch_and_time_stay_symbolic_and_a_cluster_packs_no_reserve(mode):
     outputs = forward_v3(None, *inputs, dropout=0.0, is_training=True, **rnn.attributes())
     gradients = backward_v3(*inputs, *outputs[:3], *outputs, dropout=0.0, **rnn.attributes())
     assert outputs[3].node not in in_order(x.node for x in gradients)
-    for sizes in ({"s0": 2, "s1": 500}, {"s0": 1000, "s1": 2}):
-        assert {guard: eval(guard, dict(sizes)) for guard in scope.guards} == scope.guards
+    for sizes in ([2, 500], [1000, 2]):
+        assert Valuation(sizes).satisfies(scope.guards.values())
 
 
 def test_dropout_is_seeded_fresh_on_each_call_and_reaches_the_gradient(gpu):

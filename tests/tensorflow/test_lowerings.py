@@ -14,6 +14,7 @@ from op_table.row import row as make_row
 from anygpu.ir.compose import parameter
 from anygpu.ir.graph import Invalid
 from anygpu.ir.sizes import Scope
+from anygpu.ir.valuation import Valuation
 from anygpu.tensorflow.lower import lower, obstacle
 from anygpu.tensorflow.nodes import Operation, source_of
 from anygpu.tensorflow.registry import COMPLEX_LOWERINGS, LOWERINGS, Variable
@@ -99,7 +100,7 @@ def assert_serves_any_batch(function, *arrays):
             values[op.name] = lower(operation, inputs)
 
     for other in (2, 64, 1001):
-        assert {guard: eval(guard, {"s0": other}) for guard in scope.guards} == scope.guards
+        assert Valuation([other]).satisfies(scope.guards.values())
     results = [values[x.op.name][x.value_index] for x in graph.outputs]
     results += [values[inner.op.name][0].value for inner in variable_inputs(graph)]
     actual = computed(results, given)

@@ -1,6 +1,6 @@
 """A graph as plain JSON values, and back. Reading builds only nodes and sizes, and runs no code.
 
-Names end up in the text of sizes and kernels, so a file may hold only plain words.
+Names end up in the text of kernels, so a file may hold only plain words.
 """
 
 from __future__ import annotations

@@ -12,6 +12,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, cast
 
 Size: TypeAlias = "int | Expr"
@@ -53,6 +54,15 @@ def _narrower(a: Memo | None, b: Memo | None) -> Memo | None:
     return a if b is _SHARED or a is b else b if a is _SHARED else None
 
 
+@dataclass(frozen=True, eq=False)
+class Guard:
+    """A program is right only where `compare(difference, 0)` gives this answer."""
+
+    difference: Size
+    compare: Callable[[int, int], bool]
+    answer: bool
+
+
 class Scope:
     """The symbols of one program, and what compiling it assumed about them."""
 
@@ -60,7 +70,7 @@ class Scope:
         self.restless = restless  # whether the sizes have been seen to change from call to call
         self.memo: Memo = {}
         self.symbols: list[Symbol] = []
-        self.guards: dict[str, bool] = {}  # Python condition -> the answer it must give
+        self.guards: dict[str, Guard] = {}  # by their text, in the order in which they were asked
 
     def symbol(self, example: int) -> Expr:
         """A new size, which is at least 1."""
@@ -125,7 +135,7 @@ class Call(Atom):
 
 
 class Expr:
-    """A sum of products of atoms. Its text is canonical, and is valid Python for sizes."""
+    """A sum of products of atoms. Its text is canonical."""
 
     __slots__ = ("key", "memo", "terms", "varies")
 
@@ -261,7 +271,7 @@ def _decide(difference: Size, symbol: str, compare: Callable[[int, int], bool]) 
     answer = compare(hint(difference), 0)
     for atom in leaves(difference):
         if isinstance(atom, Symbol):
-            atom.scope.guards[f"{difference} {symbol} 0"] = answer
+            atom.scope.guards[f"{difference} {symbol} 0"] = Guard(difference, compare, answer)
             break
     return answer
 

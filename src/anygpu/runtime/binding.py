@@ -12,6 +12,7 @@ from anygpu.compiler import memory
 from anygpu.compiler.program import Program
 from anygpu.ir.dtypes import DType
 from anygpu.ir.sizes import Expr, Scope, Size
+from anygpu.ir.valuation import Valuation
 from anygpu.kernels.kernel import Kernel, Launches, Repeat
 from anygpu.kernels.work import Buffer
 from anygpu.messages import say
@@ -32,21 +33,7 @@ class Slot:
     on_host: bool = False
 
 
-class Sizes:
-    """The values of sizes for one choice of the symbols. Each expression is compiled once."""
-
-    def __init__(self, symbols: Sequence[int], compiled: dict[str, Any]) -> None:
-        self._names = {f"s{k}": value for k, value in enumerate(symbols)}
-        self._compiled = compiled
-
-    def evaluate(self, text: str) -> Any:
-        if text not in self._compiled:
-            self._compiled[text] = compile(text, "<size>", "eval")
-        return eval(self._compiled[text], {}, self._names)
-
-    def __call__(self, size: Any) -> Any:
-        return self.evaluate(size.key) if isinstance(size, Expr) else size
-
+class Sizes(Valuation):
     def words(self, elements: Iterable[Any], dtype: DType) -> list[int]:
         """A byte count and the elements, as the commands that carry data want them."""
         data = np.array([self(x) for x in elements], dtype=object)
@@ -72,18 +59,15 @@ class Executable:
         direct = {buffer for buffer, slot in self._slots.items() if not slot.on_host}
         self._lifetimes = memory.lifetimes(program, direct)
         self._scratch_bytes = [span.buffer.nbytes for span in self._lifetimes]
-        self._guards = " and ".join(
-            f"{'' if answer else 'not '}{condition}" for condition, answer in scope.guards.items()
-        )
-        self._compiled: dict[str, Any] = {}
+        self._guards = tuple(scope.guards.values())
         names = [kernel.name for kernel in program.kernels]
         self._handles = dict(zip(names, device.builder.handles(program.kernels), strict=True))
         counters.programs += 1
 
     def sizes(self, symbols: Sequence[int]) -> Sizes | None:
         """None if the program is not right for these values."""
-        sizes = Sizes(symbols, self._compiled)
-        return sizes if sizes.evaluate(self._guards or "True") else None
+        sizes = Sizes(symbols)
+        return sizes if sizes.satisfies(self._guards) else None
 
     def bind(self, sizes: Sizes, first_block: int) -> tuple[list[int], list[int]]:
         """The sizes of the scratch blocks, whose slots start at `first_block`, and the commands."""
