@@ -56,11 +56,7 @@ class Settings:
     save_steps: Path | None
     tune_seconds: float | None
     ignores_out_of_range: bool  # a gather gives zeros and a scatter drops the update, as on CUDA
-
-    @property
-    def debug(self) -> int:
-        """The log level, as ANYGPU_DEBUG counts it."""
-        return max(self.log - Log.BUILDS, 0)
+    speed_patches: bool
 
 
 _TRUTHS = {"false": 0, "no": 0, "off": 0, "true": 1, "yes": 1, "on": 1}
@@ -82,11 +78,12 @@ def is_set(name: str) -> bool:
     return _read(name) is not None
 
 
-def _level(name: str) -> int:
-    value = (_read(name) or "0").lower()
+def _switch(name: str, default: bool = False) -> bool:
+    if not (value := (_read(name) or "").lower()):
+        return default
     if value not in _TRUTHS and not value.isdecimal():
         raise SettingError(f"{name}={value} is not a number; use 0 or 1")
-    return _TRUTHS[value] if value in _TRUTHS else int(value)
+    return bool(_TRUTHS[value] if value in _TRUTHS else int(value))
 
 
 def _choice(name: str, levels: type[enum.IntEnum], **others: int) -> int | None:
@@ -109,9 +106,7 @@ def _word(name: str, words: type[enum.IntEnum]) -> int | None:
 
 
 def _log() -> Log:
-    level, debug = _choice("ANYGPU_LOG", Log, **_LOG_WORDS), _level("ANYGPU_DEBUG")
-    if debug:
-        return Log(max(level or 0, min(Log.BUILDS + debug, Log.IR)))
+    level = _choice("ANYGPU_LOG", Log, **_LOG_WORDS)
     return Log.NORMAL if level is None else Log(level)
 
 
@@ -142,7 +137,7 @@ def settings() -> Settings:
     return Settings(
         visible_devices=_read("DML_VISIBLE_DEVICES") if visible is None else visible,
         profile=(_read("ANYGPU_PROFILE") or "").lower() or None,
-        strict=bool(_level("ANYGPU_STRICT")),
+        strict=_switch("ANYGPU_STRICT"),
         cache_dir=Path(cache).expanduser().absolute(),
         cache_limit=_bytes("ANYGPU_CACHE_LIMIT", 1 << 30),
         log=_log(),
@@ -152,4 +147,5 @@ def settings() -> Settings:
         save_steps=_folder("ANYGPU_SAVE_STEPS"),
         tune_seconds=_seconds("ANYGPU_TUNE"),
         ignores_out_of_range=_word("ANYGPU_OUT_OF_RANGE", OutOfRange) == OutOfRange.IGNORE,
+        speed_patches=_switch("ANYGPU_SPEED_PATCHES", default=True),
     )

@@ -61,7 +61,7 @@ def test_the_example_learns_a_text_and_writes_it(python, tmp_path):
         (["bench", "nothing"], {}, "no case matches"),
         (["bench"], {"ANYGPU_VISIBLE_DEVICES": "-1"}, "hides them all"),
         (["bench"], {"ANYGPU_VISIBLE_DEVICES": "voodoo"}, "no device matches 'voodoo'"),
-        (["devices"], {"ANYGPU_DEBUG": "loud"}, "ANYGPU_DEBUG=loud"),
+        (["devices"], {"ANYGPU_LOG": "loud"}, "ANYGPU_LOG=loud"),
         (["inspect"], {"PATH": ""}, "needs clang"),
     ],
 )

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from anygpu.reports import handover
-from anygpu.reports.report import (
+from anygpu.reports.figures import (
     FUNCTION,
     Copies,
     DeviceUse,
@@ -23,8 +23,8 @@ from anygpu.reports.report import (
     Lane,
     MemoryPlot,
     Rebuild,
-    Report,
 )
+from anygpu.reports.report import Report
 from anygpu.reports.tracks import Levels, Spans
 
 ODD = '</script><img src=x onerror="document.title=1">"&\u00e9'

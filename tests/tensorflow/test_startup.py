@@ -80,7 +80,7 @@ def test_one_line_names_the_device_and_tensorflow_has_no_complaint(python, devic
 
 def test_a_forced_profile_changes_the_kernel_source(python):
     plain, forced = (
-        python(PRODUCT, ANYGPU_DEBUG=2, ANYGPU_PROFILE=x).stderr for x in (None, "gfx803")
+        python(PRODUCT, ANYGPU_LOG="source", ANYGPU_PROFILE=x).stderr for x in (None, "gfx803")
     )
     assert "__kernel" in plain
     assert "__local" not in plain

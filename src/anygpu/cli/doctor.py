@@ -135,7 +135,7 @@ def _cache() -> Finding:
 
 def _child(program: str) -> tuple[bool, list[str]]:
     """Whether it succeeded; then the lines of its output, or else of its errors."""
-    plain = {"ANYGPU_LOG": "normal", "ANYGPU_CPU_OPS": "", "ANYGPU_DEBUG": ""}
+    plain = {"ANYGPU_LOG": "normal", "ANYGPU_CPU_OPS": ""}
     child = run_python(program, seconds=_CHILD_SECONDS, **plain)
     if child.status is None:
         return False, [f"there was no answer in {_CHILD_SECONDS} s"]

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from anygpu.messages import counted
-from anygpu.reports.report import FUNCTION, Report
+from anygpu.reports.figures import FUNCTION, Figures
 
 _MANY = 100  # runs; with fewer, a share of the time says little about a longer script
 
 
-def for_report(report: Report) -> Iterator[str]:
+def for_report(report: Figures) -> Iterator[str]:
     if report.not_in_use:
         yield "`anygpu doctor` checks the installation, and names the fix."
         return
@@ -33,7 +33,7 @@ def for_report(report: Report) -> Iterator[str]:
             yield f"{use.device} is nearly full. A smaller batch or mixed precision needs less."
 
 
-def _on_fallbacks(report: Report) -> Iterator[str]:
+def _on_fallbacks(report: Figures) -> Iterator[str]:
     if not report.fallbacks:
         return
     running = report.seconds - report.build_seconds
@@ -48,7 +48,7 @@ def _on_fallbacks(report: Report) -> Iterator[str]:
         yield f"The fallbacks cost little here. If one comes to matter, {remedy}"
 
 
-def _on_builds(report: Report) -> Iterator[str]:
+def _on_builds(report: Figures) -> Iterator[str]:
     if report.kernels_built and report.build_seconds > report.seconds / 5:
         yield (
             f"The next run loads the {counted(report.kernels_built, 'new kernel')} from the cache, "
@@ -64,7 +64,7 @@ def _on_builds(report: Report) -> Iterator[str]:
         )
 
 
-def _on_pace(report: Report) -> Iterator[str]:
+def _on_pace(report: Figures) -> Iterator[str]:
     times, running = report.times, report.seconds - report.build_seconds
     if times["copies"] > running / 4 and sum(x.count for x in report.copies) >= _MANY:
         yield (

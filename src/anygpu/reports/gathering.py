@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from anygpu.ir.dtypes import Array
-from anygpu.reports.report import (
+from anygpu.reports.figures import (
     Copies,
     DeviceUse,
     Fallback,
@@ -19,8 +19,8 @@ from anygpu.reports.report import (
     Lane,
     MemoryPlot,
     Rebuild,
-    Report,
 )
+from anygpu.reports.report import Report
 from anygpu.reports.tracks import Levels, Spans
 from anygpu.runtime import labels, timeline
 from anygpu.runtime.counters import counters

@@ -8,7 +8,8 @@ import os
 import time
 from pathlib import Path
 
-from anygpu.reports.report import Report, restored
+from anygpu.reports.figures import restored
+from anygpu.reports.report import Report
 from anygpu.settings import SettingError, settings
 
 _STARTED = time.time_ns()  # a later process may get the same id

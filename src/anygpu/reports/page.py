@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from anygpu.messages import size_text, time_text
-from anygpu.reports import text
-from anygpu.reports.report import Lane, MemoryPlot, Report
+from anygpu.reports import advice, text
+from anygpu.reports.figures import Figures, Lane, MemoryPlot
 
 _TICKS = 5
 _STYLE = """
@@ -45,7 +45,7 @@ for (const section of document.querySelectorAll(".plots")) {
 """
 
 
-def of_reports(title: str, reports: Sequence[Report], notes: Sequence[str] = ()) -> str:
+def of_reports(title: str, reports: Sequence[Figures], notes: Sequence[str] = ()) -> str:
     digest = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     parts = [
@@ -61,11 +61,11 @@ def of_reports(title: str, reports: Sequence[Report], notes: Sequence[str] = ())
     return "\n".join(parts).encode("ascii", "xmlcharrefreplace").decode()
 
 
-def _section(report: Report) -> Iterator[str]:
+def _section(report: Figures) -> Iterator[str]:
     yield "<section><h2>Device</h2>"
     yield from (f"<p>{escape(line)}</p>" for line in text.summary(report))
-    if advice := report.advice:
-        yield f"<h2>Advice</h2><ul>{''.join(f'<li>{escape(x)}</li>' for x in advice)}</ul>"
+    if sentences := list(advice.for_report(report)):
+        yield f"<h2>Advice</h2><ul>{''.join(f'<li>{escape(x)}</li>' for x in sentences)}</ul>"
     if report.devices and report.seconds:
         yield from _plots(report)
     for title, rows, _ in text.tables(report):
@@ -75,7 +75,7 @@ def _section(report: Report) -> Iterator[str]:
     yield "</section>"
 
 
-def _plots(report: Report) -> Iterator[str]:
+def _plots(report: Figures) -> Iterator[str]:
     yield '<div class="plots"><h2>Timeline and memory</h2>'
     yield '<label>Zoom <input type="range" min="0" max="13" step="0.25" value="0"></label>'
     yield '<div class="view"><div><div class="axis">'

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from anygpu.messages import counted, size_text, time_text
-from anygpu.reports.report import Report
+from anygpu.reports import advice
+from anygpu.reports.figures import Figures
 
 _WIDTH = 100
 _TOP_KERNELS, _TOP_REBUILDS, _TOP_OPS = 5, 10, 4
@@ -27,7 +28,7 @@ def _listed(ops: Sequence[str]) -> str:
     return ", ".join(ops[:_TOP_OPS]) + f" and {len(ops) - _TOP_OPS} more" * (len(ops) > _TOP_OPS)
 
 
-def summary(report: Report) -> Iterator[str]:
+def summary(report: Figures) -> Iterator[str]:
     if report.not_in_use:
         yield f"anygpu was not in use: {report.not_in_use}"
     elif not report.is_complete:
@@ -38,11 +39,13 @@ def summary(report: Report) -> Iterator[str]:
             f"  {counted(use.launches, 'launch')}; peak memory {size_text(use.peak_bytes)}, with "
             f"{size_text(use.reserved_bytes)} reserved of {size_text(use.memory)}"
         )
+    for skipped in report.skipped_patches:
+        yield f"Slower than it could be: {skipped}"
     if report.dropped_records:
         yield f"The figures lack {counted(report.dropped_records, 'command')} that came too fast."
 
 
-def tables(report: Report) -> Iterator[Table]:
+def tables(report: Figures) -> Iterator[Table]:
     if not report.devices:
         return
     moved = ", ".join(f"{size_text(x.bytes)} {x.direction}" for x in report.copies)
@@ -86,7 +89,7 @@ def _wrapped(head: str, words: str) -> list[str]:
     )  # fmt: skip
 
 
-def lines(report: Report) -> Iterator[str]:
+def lines(report: Figures) -> Iterator[str]:
     yield from summary(report)
     for title, rows, most in tables(report):
         shown = rows[:most]
@@ -95,7 +98,7 @@ def lines(report: Report) -> Iterator[str]:
         for *figures, words in shown:
             head = "".join(f"  {x:>{width}}" for x, width in zip(figures, widths, strict=False))
             yield from _wrapped(f"{head}  ", words)
-    if advice := report.advice:
+    if sentences := list(advice.for_report(report)):
         yield "Advice"
-        for sentence in advice:
+        for sentence in sentences:
             yield from _wrapped("  - ", sentence)

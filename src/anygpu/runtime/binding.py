@@ -20,7 +20,7 @@ from anygpu.runtime import labels
 from anygpu.runtime.counters import counters
 from anygpu.runtime.device import Device
 from anygpu.runtime.native import lib
-from anygpu.settings import settings
+from anygpu.settings import Log, settings
 
 _BLOCK_BYTES = 256 << 20  # smaller blocks find room in fragmented memory
 
@@ -130,7 +130,7 @@ class Executable:
         arguments += map(sizes, kernel.sizes)
         fewest = group * profile.compute_units if profile.is_gpu else 0
         effort = min(sizes(kernel.effort) // profile.compute_units, 2**62)
-        if settings().debug:
+        if settings().log >= Log.LAUNCHES:
             say(f"plan: {kernel.name}, {items} work-items in groups of {group}")
         counts = [len(kernel.buffers), len(kernel.sizes)]
         head = [lib.AG_LAUNCH, handle, fewest, items, group, *counts, effort]

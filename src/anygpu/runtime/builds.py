@@ -18,7 +18,7 @@ from anygpu.runtime.counters import counters
 from anygpu.runtime.errors import BuildError
 from anygpu.runtime.info import MESA_DRIVERS, DeviceInfo
 from anygpu.runtime.native import ffi
-from anygpu.settings import settings
+from anygpu.settings import Log, settings
 
 _LEAST_PER_BUILD, _MOST_PER_BUILD = 3, 10  # kernels; each build has a fixed cost
 _RECENT_KERNELS = 512  # kept after the programs that used them are gone
@@ -66,7 +66,7 @@ class Builder:
         with self._lock:
             found = {x.name: built for x in kernels if (built := self._kernels.get(x.name))}
             wanted = {kernel.name: kernel for kernel in kernels if kernel.name not in found}
-            if settings().debug >= 2 and wanted:
+            if settings().log >= Log.SOURCE and wanted:
                 say(program_source(wanted.values()))
             found |= {name: built for name, x in wanted.items() if (built := self._load(x))}
             try:

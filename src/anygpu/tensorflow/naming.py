@@ -6,8 +6,8 @@ import collections
 import re
 import weakref
 
+from anygpu.reports.figures import FUNCTION
 from anygpu.reports.gathering import Source
-from anygpu.reports.report import FUNCTION
 from anygpu.runtime import timeline
 from anygpu.runtime.labels import Label
 from anygpu.tensorflow.subgraph import Subgraph

@@ -24,7 +24,7 @@ from anygpu.messages import say
 from anygpu.runtime.binding import Executable, Sizes, Slot
 from anygpu.runtime.device import Device
 from anygpu.runtime.native import lib
-from anygpu.settings import settings
+from anygpu.settings import Log, settings
 from anygpu.tensorflow import bounds, lower, steps
 from anygpu.tensorflow.alarms import Alarm, Alarms
 from anygpu.tensorflow.arguments import Argument
@@ -232,7 +232,7 @@ class Planner:
         updates = {position[old]: x.value.node for x, old in before.items()}
         roots = [*(results[k] for k in computed), *records]
         graph = Graph(tuple(slots), tuple(x.node for x in roots), updates)
-        if settings().debug >= 3:
+        if settings().log >= Log.IR:
             say(show(graph))
         if not device.profile.fp64 and any(x.dtype == dtypes.FLOAT64 for x in graph.nodes()):
             raise Refusal(self.subgraph.operations[0].op, "the device has no float64")
