@@ -23,7 +23,7 @@ def test_devices(device, capsys):
 def test_devices_without_a_driver(setenv, tmp_path, capsys):
     setenv(OCL_ICD_VENDORS=tmp_path, ANYGPU_VISIBLE_DEVICES=None)
     assert main(["devices"]) == 1
-    assert "install your GPU's OpenCL driver" in capsys.readouterr().out
+    assert "`anygpu doctor` says what your GPU needs" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ from importlib import metadata
 
 import pytest
 
-from anygpu.cli import doctor, machine
-from anygpu.cli.machine import Machine
+from anygpu.cli import doctor
 from anygpu.cli.main import main
+from anygpu.doctor import findings, machine, remedies
+from anygpu.doctor.machine import Machine
 from anygpu.runtime import discovery
 
 
@@ -17,7 +18,7 @@ from anygpu.runtime import discovery
 def examine(monkeypatch, setenv, tmp_path, capsys):
     """The failures, and all the output, on a machine whose drivers are those in `tmp_path`."""
     setenv(OCL_ICD_VENDORS=tmp_path, ANYGPU_VISIBLE_DEVICES=None)
-    monkeypatch.setattr(doctor, "_loader", lambda: doctor.Finding(doctor.OK, "OpenCL loader", ""))
+    monkeypatch.setattr(findings, "_loader", lambda: findings.Finding(findings.OK, "loader", ""))
 
     def on(described):
         monkeypatch.setattr(doctor, "this_machine", lambda: described)
@@ -52,6 +53,27 @@ def test_a_working_installation_runs_a_kernel(device, capsys):
 )
 def test_without_a_driver_the_fix_fits_the_system_and_the_card(examine, described, fix):
     assert any(fix in x for x in examine(described)[1].splitlines() if "Fix: " in x)
+
+
+@pytest.mark.parametrize(
+    ("maker", "facts", "said", "not_said"),
+    [
+        ("AMD", {"release": "bookworm"}, "-t bookworm-backports mesa-opencl-icd", "install mesa"),
+        ("AMD", {"release": "bullseye"}, "Mesa 23.1 or later (this release's is too old", "apt"),
+        ("AMD", {"release": "trixie"}, "Mesa 23.1 or later (sudo apt install", "backports"),
+        ("AMD", {"is_container": True}, "in the image (apt install mesa-opencl-icd)", "sudo"),
+        ("NVIDIA", {"is_container": True}, "NVIDIA_DRIVER_CAPABILITIES=compute", "install"),
+    ],
+)
+def test_advice_that_can_be_followed(maker, facts, said, not_said):
+    advice = remedies.for_driver(Machine("Linux", "debian", **facts), maker)
+    assert said in advice and not_said not in advice
+
+
+def test_a_container_is_mended_from_outside(examine):
+    described = Machine("Linux", "debian", ("AMD",), ("/dev/kfd",), is_container=True)
+    output = examine(described)[1]
+    assert "--group-add" in output and "usermod" not in output
 
 
 @pytest.mark.parametrize(
@@ -97,11 +119,12 @@ def test_an_old_tensorflow_and_a_cache_that_is_a_file(examine, monkeypatch, sete
 @pytest.mark.skipif(os.name != "posix", reason="it lays out a Linux system")
 def test_reading_a_linux_system(tmp_path):
     files = {
-        "etc/os-release": "ID=ubuntu\nID_LIKE=debian",
+        "etc/os-release": "ID=ubuntu\nID_LIKE=debian\nVERSION_CODENAME=noble",
+        ".dockerenv": "",
         **{f"sys/bus/pci/devices/{k}/class": x for k, x in enumerate(["0x030000", "0x020000"])},
         **{f"sys/bus/pci/devices/{k}/vendor": x for k, x in enumerate(["0x1002", "0x8086"])},
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert machine.linux(tmp_path) == Machine("Linux", "debian", ("AMD",), (), True)
+    assert machine.linux(tmp_path) == Machine("Linux", "debian", ("AMD",), (), True, True, "noble")

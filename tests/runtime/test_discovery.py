@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 
 from anygpu.runtime import discovery, drivers
-from anygpu.runtime.discovery import NoDevice, Survey
+from anygpu.runtime.children import run_python
+from anygpu.runtime.discovery import Answer, NoDevice, Survey
 from anygpu.runtime.info import profile_for
 
 
@@ -26,7 +27,7 @@ def machine(device, monkeypatch):
         gpu("Radeon RX 580", "Advanced Micro Devices, Inc.", 36),
     ]
     monkeypatch.setattr(drivers, "installed", lambda: ["mock"])
-    monkeypatch.setattr(discovery, "_answer", lambda *_: (listed, ""))
+    monkeypatch.setattr(discovery, "_answer", lambda *_: Answer(tuple(listed)))
     return discovery.survey()
 
 
@@ -80,7 +81,7 @@ def test_a_helper_that_a_driver_leaves_running_is_not_waited_for(mock_driver, se
     helper = f'if (!fork()) {{ while (!access("{alive}", F_OK)) sleep(1); _exit(0); }}'
     setenv(OCL_ICD_VENDORS=mock_driver(helper))
     try:
-        assert discovery.survey() == discovery.Survey((), ())
+        assert discovery.survey() == Survey((), (), idle=(str(tmp_path / "libmock.so"),))
     finally:
         alive.unlink()
 
@@ -91,6 +92,41 @@ def test_a_driver_that_hangs_is_given_up_and_remembered(mock_driver, setenv, mon
     found = discovery.survey()
     assert not found.devices
     assert found.problems[0].endswith("gave no answer in 2 s")
-    monkeypatch.setattr(discovery, "_probe", lambda _: ([], "was asked again"))
+    monkeypatch.setattr(discovery, "_probe", lambda _: Answer(problem="was asked again"))
     assert discovery.survey() == found
     assert discovery.survey(fresh=True).problems[0].endswith("was asked again")
+
+
+# Goes before the probe's program: one driver with three cards, whose self-tests are given.
+THREE_CARDS = """
+import os, time
+from dataclasses import replace
+from types import SimpleNamespace as Object
+from anygpu.runtime import probe
+cards = [Object(type=4, version="OpenCL 3.0", opencl_c_version="OpenCL C 1.2")] * 3
+probe.drivers.load = lambda _: [Object(get_devices=lambda: cards)]
+probe.describe = lambda _, __, k: probe.DeviceInfo(**{{**{facts!r}, "position": k}})
+probe._tested = lambda info: (exec({tests!r}[info.position]), info)[1]
+"""
+
+
+@pytest.mark.parametrize(
+    ("tests", "working", "problem"),
+    [
+        (["", "os.abort()", ""], [0, 2], "failed its self-test: its driver crashed"),
+        pytest.param(["time.sleep(999)", "", ""], [1, 2], "no answer", marks=pytest.mark.slow),
+        (["", "", "import atexit; atexit.register(os.abort)"], [], "driver mock crashed"),
+    ],
+)
+def test_a_card_that_kills_its_probe_hides_no_other(device, monkeypatch, tests, working, problem):
+    prefix = THREE_CARDS.format(facts=asdict(replace(device.info, is_gpu=True)), tests=tests)
+
+    def run(program, library, *settled, seconds):
+        hangs = "sleep" in tests[0] and not settled
+        return run_python(prefix + program, library, *settled, seconds=15 if hangs else seconds)
+
+    monkeypatch.setattr(discovery, "run_python", run)
+    monkeypatch.setattr(drivers, "installed", lambda: ["mock"])
+    found = discovery.survey(fresh=True)
+    assert [x.position for x in found.devices] == working
+    assert [problem in x for x in found.problems] == [True]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -39,6 +40,9 @@ SECOND_RX580 = listed(APP, "gfx803", AMD, 36, 1340, board="Radeon RX 580 Series"
 MESA_NAME = "AMD Radeon RX 580 Series (radeonsi, polaris10, LLVM 15.0.7, DRM 3.49, 6.1.0)"
 RX580_MESA, SECOND_MESA = (listed("rusticl", MESA_NAME, "AMD", 36, 1340, bus=k) for k in (0, 1))
 RX5700 = listed(APP, "gfx1010:xnack-", AMD, 18, 1725, board="AMD Radeon RX 5700", bus=5)
+RX6600_MESA = listed("rusticl", "AMD Radeon RX 6600 (radeonsi, navi23, ACO)", "AMD", 28, 2491)
+B580 = listed(NEO, "Intel(R) Arc(TM) B580 Graphics", INTEL, 160, 2850)
+RTX2060 = listed("NVIDIA CUDA", "NVIDIA GeForce RTX 2060", NVIDIA, 30, 1680)
 GT710 = listed("NVIDIA CUDA", "GeForce GT 710", NVIDIA, 1, 954)
 WARP = listed("OpenCLOn12", "Microsoft Basic Render Driver", "Microsoft", 1, 12)
 CPU = listed("Intel(R) OpenCL", "Intel(R) Core(TM) i5-7200U", INTEL, 4, 2500, True, kind=2)
@@ -49,7 +53,7 @@ def plug_in(monkeypatch, setenv):
     def these(*infos, **variables):
         setenv(**{"ANYGPU_VISIBLE_DEVICES": None, **variables})
         monkeypatch.setattr(drivers, "installed", lambda: ["mock"])
-        monkeypatch.setattr(discovery, "_answer", lambda *_: (list(infos), ""))
+        monkeypatch.setattr(discovery, "_answer", lambda *_: discovery.Answer(infos))
         return anygpu.devices()
 
     return these
@@ -66,6 +70,8 @@ def plug_in(monkeypatch, setenv):
         ([RX560, RX580, RX5700], [RX5700, RX580, RX560], "more arithmetic speed"),
         ([RX580_MESA, RX580], [RX580], "it is the only GPU"),
         ([RX580_MESA, RX560], [RX580_MESA, RX560], "more arithmetic speed"),
+        ([RX5700, RX6600_MESA, B580], [B580, RX6600_MESA, RX5700], "more arithmetic speed"),
+        ([RTX2060, RX5700, RX580], [RX5700, RTX2060, RX580], "more arithmetic speed"),
         ([WARP, HD620], [HD620], "it is the only GPU"),
     ],
 )
@@ -81,6 +87,29 @@ def test_the_order_and_its_reason(plug_in, cards, expected, why, direction):
 def test_two_equal_cards_under_two_drivers_are_two(plug_in):
     shown = plug_in(RX580_MESA, SECOND_MESA, RX580, SECOND_RX580)
     assert [x.driver for x in shown] == [f"{APP} 1"] * 2
+
+
+@pytest.mark.parametrize(
+    "cards", [[RX580], [RX580, SECOND_RX580], [RX580_MESA, SECOND_MESA], [HD620, CPU]]
+)
+def test_two_copies_of_a_driver_show_each_device_once(plug_in, cards):
+    shown = plug_in(*cards, *(replace(x, library="an older copy", driver="0") for x in cards))
+    assert list(discovery.survey().devices) == cards
+    assert "also seen" not in repr(shown)
+
+
+@pytest.mark.parametrize(
+    ("card", "variables", "text"),
+    [
+        (RX5700, {}, "gfx1010"),
+        (RX6600_MESA, {}, "gfx1030 (nearest to gfx1032)"),
+        (GT710, {}, "sm61 (unknown architecture)"),
+        (CPU, {}, "cpu"),
+        (HD620, {"ANYGPU_PROFILE": "sm86"}, "sm86 (set by ANYGPU_PROFILE)"),
+    ],
+)
+def test_the_list_names_the_profile(plug_in, card, variables, text):
+    assert [x.profile_text for x in plug_in(card, **variables)] == [text]
 
 
 def test_a_cards_other_driver_can_be_chosen(plug_in):
@@ -106,7 +135,8 @@ def test_a_choice_as_windows_users_type_it(plug_in, variables):
 
 def test_the_list_reads_well(plug_in):
     first, second, note = repr(plug_in(HD620, RX560)).splitlines()
-    assert first == f"0: Radeon RX 560 Series (discrete GPU, 4.0 GiB, {APP} 1, fp64): GPU:0"
+    facts = f"discrete GPU, 4.0 GiB, {APP} 1, fp64, profile gfx803"
+    assert first == f"0: Radeon RX 560 Series ({facts}): GPU:0"
     assert second.startswith("1: Intel(R) HD Graphics 620 (integrated GPU")
     assert "ANYGPU_VISIBLE_DEVICES chooses another" in note
     wrong = repr(plug_in(HD620, RX560, ANYGPU_VISIBLE_DEVICES="geforce"))

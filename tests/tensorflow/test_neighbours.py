@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from anygpu.cli import doctor
+from anygpu.doctor import findings
 from anygpu.tensorflow import neighbours
 
 GPU_PLUGIN = """
@@ -72,8 +72,8 @@ def test_only_a_plugin_that_adds_a_device_counts(folder, monkeypatch, tmp_path):
     for named in (other, tmp_path):
         monkeypatch.setenv("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", str(named))
         assert neighbours.device_plugins() == [other]
-    (finding,) = [x for x in doctor._tensorflow() if x.subject == "Plugin"]
-    assert finding.state == doctor.FAILED and str(other) in finding.text
+    (finding,) = [x for x in findings._tensorflow() if x.subject == "Plugin"]
+    assert finding.state == findings.FAILED and str(other) in finding.text
 
 
 def test_a_release_is_known_by_its_first_two_numbers():

@@ -28,7 +28,7 @@ def test_hidden_devices(python):
 
 def test_no_driver(python, tmp_path):
     process = python(STOCK, ANYGPU_VISIBLE_DEVICES=None, OCL_ICD_VENDORS=tmp_path)
-    assert_stock(process, "no working OpenCL GPU was found; install your GPU's OpenCL driver")
+    assert_stock(process, "no working OpenCL GPU was found; `anygpu doctor` says what")
 
 
 def test_a_driver_that_crashes(python, mock_driver):

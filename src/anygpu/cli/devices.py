@@ -10,7 +10,17 @@ from anygpu.cli.common import print_table
 from anygpu.messages import size_text
 from anygpu.runtime import listing
 
-_HEADINGS = ("Index", "Device", "Vendor", "Kind", "Driver", ">Memory", "Features", "In TensorFlow")
+_HEADINGS = (
+    "Index",
+    "Device",
+    "Vendor",
+    "Kind",
+    "Driver",
+    ">Memory",
+    "Features",
+    "Profile",
+    "In TensorFlow",
+)
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +36,7 @@ def run(options: argparse.Namespace) -> int:
         (
             *(x.index, x.name, x.vendor, x.kind, x.driver, size_text(x.memory)),
             " ".join(x.features),
+            x.profile_text,
             ", ".join(x.in_tensorflow) or "not used",
         )
         for x in devices

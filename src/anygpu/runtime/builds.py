@@ -45,8 +45,10 @@ class Built:
 class Builder:
     def __init__(self, context: Any, handle: Any, info: DeviceInfo) -> None:
         self._context, self._handle, self._name = context, handle, info.name
-        # TensorFlow's CPU kernels flush denormals too.
-        options = ["-cl-std=CL1.2", "-cl-denorms-are-zero", "-w"]
+        # TensorFlow's CPU kernels flush float32 denormals too. But Intel's GPUs would then also
+        # flush float16 below 6e-5, where many gradients lie.
+        flushes = not (info.is_gpu and info.maker == "Intel")
+        options = ["-cl-std=CL1.2", *["-cl-denorms-are-zero"] * flushes, "-w"]
         options += ["-cl-fp32-correctly-rounded-divide-sqrt"] * info.rounds_division
         # Some compilers define the macros of extensions that their device lacks.
         options += ["-DNO_SUBGROUPS"] * ("subgroups" not in info.features)

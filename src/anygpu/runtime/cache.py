@@ -17,14 +17,12 @@ from anygpu.settings import settings
 _DIGEST_BYTES = 32
 _BLOCK_BYTES = 4096  # what the smallest file takes on a disk
 _ABANDONED_SECONDS = 3600  # after which a partial file's writer is taken to be dead
-_SWEEPS = 16  # while the limit's worth of bytes is written
+_SWEEPS = 64  # on average, while the limit's worth of bytes is written
 _BINARIES = re.compile(r"[0-9a-f]{32}\.(binary|kernel)")
 _OUR_FOLDERS = re.compile(r"[0-9a-f]{32}|drivers|tuning")
 _OUR_FILES = re.compile(r"[0-9a-f]{32}(\.[a-z]+)?|tmp\w+\.partial")
 # Without the second, opening a named pipe would wait for a writer.
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
-
-_written: dict[Path, int] = {}  # by this process to each cache, since it last trimmed that
 
 
 def digest(*parts: object) -> str:
@@ -71,10 +69,9 @@ def write(name: str, data: bytes) -> None:
             os.replace(partial, path)
         finally:
             Path(partial).unlink(missing_ok=True)
-    root, limit = settings().cache_dir, settings().cache_limit
-    _written[root] = _written.get(root, limit) + _on_disk(len(data))
-    if _written[root] > limit // _SWEEPS:
-        _written[root] = 0
+    # Drawing lots by size spaces the sweeps however many processes share the cache.
+    lot = int(digest(name), 16) / 16**32
+    if lot * settings().cache_limit < _SWEEPS * _on_disk(len(data)):
         trim()
 
 

@@ -21,6 +21,7 @@ from anygpu.ir.dtypes import (
     INT32,
     INT64,
     UINT8,
+    UINT16,
     UINT64,
     Array,
     DType,
@@ -88,6 +89,12 @@ def _widened(x: Value) -> Values:
     return [wide < 5, wide >= 0, position < 20]
 
 
+def _tiny_halves(x: Value, halves: Value) -> Values:
+    """Float16 has denormals from 2^-24 to 2^-14. Each is written, read and rounded to."""
+    denormals = halves.bitcast(FLOAT16)
+    return [(x * 2.0**-26).cast(FLOAT16), denormals.cast(FLOAT32), denormals + denormals]
+
+
 def _chain(x: Value, y: Value) -> Values:
     """Each step reads what other work-items wrote in the step before."""
     for _ in range(3):
@@ -109,6 +116,8 @@ def _maps() -> Iterator[Check]:
     yield Check("map", "functions", _functions, _floats((67,)), 1e-5)
     for dtype in (FLOAT16, BFLOAT16, FLOAT64, INT64, UINT8):
         yield Check("map", dtype.name, mixed, (Input((9, 36), dtype, (0, 9)),) * 2)
+    tiny = Input((9, 36), bounds=(-4096, 4097)), Input((9, 36), UINT16, (1, 1024))
+    yield Check("map", "float16 denormals", _tiny_halves, tiny)
     yield Check("map", "random bits", _random_bits, (Input((37,), UINT64, (0, 2**40)),))
     yield Check("map", "widened integers", _widened, (Input((37,), INT32, (-9, 9)),))
     yield Check("map", "chained steps", _chain, _floats((5, 7), (9,)))

@@ -6,9 +6,8 @@ import json
 import os
 import re
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from anygpu.runtime import cache, drivers
@@ -18,15 +17,17 @@ from anygpu.runtime.ranking import ranked
 from anygpu.settings import is_set, unquoted
 
 PROBE_SECONDS = 30
-MARK = "anygpu-device "  # starts a probe's answers; drivers print to standard output too
-TESTING = "anygpu-testing "  # starts the name of what it turns to next
+# These start a probe's lines; drivers print to standard output too.
+TESTING, TESTED, TOO_OLD = "anygpu-testing ", "anygpu-tested ", "anygpu-too-old "
 _GOOD_SECONDS, _BAD_SECONDS = 24 * 3600, 600  # how long an answer is trusted
 _DRIVER_VARIABLES = (
     "OCL",
+    "OPENCL_",
     "POCL_",
     "CL_CONFIG",
     "RUSTICL",
     "CUDA_VIS",
+    "NVIDIA_VIS",
     "GPU_",
     "ROC",
     "HSA_",
@@ -47,65 +48,83 @@ class Survey:
     devices: tuple[DeviceInfo, ...]  # those that work: GPUs, fastest first, then CPUs
     problems: tuple[str, ...]
     twins: tuple[tuple[DeviceInfo, DeviceInfo], ...] = ()  # another driver's view, and the device
+    too_old: tuple[str, ...] = ()  # why each device below OpenCL 1.2 is left out
+    idle: tuple[str, ...] = ()  # the libraries of the drivers that list no device
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Of one driver."""
+
+    devices: tuple[DeviceInfo, ...] = ()
+    problem: str = ""  # of the driver as a whole, which then has no devices
+    too_old: tuple[str, ...] = ()
 
 
 def survey(fresh: bool = False) -> Survey:
-    found: list[DeviceInfo] = []
-    problems = []
-    for library in drivers.installed():
-        devices, problem = _answer(library, fresh)
-        found += [device for device in devices if not device.fault]
-        problems += [f"{x.title} failed its self-test: {x.fault}" for x in devices if x.fault]
-        problems += [f"the OpenCL driver {library} {problem}"] if problem else []
-    cards, twins = ranked(found)
-    return Survey(tuple(cards), tuple(problems), tuple(twins))
+    answers = {library: _answer(library, fresh) for library in drivers.installed()}
+    listed = [device for answer in answers.values() for device in answer.devices]
+    problems = [f"{x.title} failed its self-test: {x.fault}" for x in listed if x.fault]
+    problems += [f"the OpenCL driver {k} {x.problem}" for k, x in answers.items() if x.problem]
+    too_old = dict.fromkeys(reason for answer in answers.values() for reason in answer.too_old)
+    idle = [library for library, answer in answers.items() if answer == Answer()]
+    cards, twins = ranked(device for device in listed if not device.fault)
+    return Survey(tuple(cards), tuple(problems), tuple(twins), tuple(too_old), tuple(idle))
 
 
-def _answer(library: str, fresh: bool) -> tuple[list[DeviceInfo], str]:
+def _answer(library: str, fresh: bool) -> Answer:
     """An answer with a fault or with no device is soon asked again: the user may have mended it."""
     name = f"drivers/{_fingerprint(library)}"
     if not fresh and (stored := cache.read(name)):
-        expires, listed, problem = json.loads(stored)
+        expires, listed, problem, too_old = json.loads(stored)
         if time.time() < expires:
-            return [DeviceInfo(**fields) for fields in listed], problem
-    devices, problem = _probe(library)
-    is_good = devices and not problem and not any(device.fault for device in devices)
+            return Answer(tuple(DeviceInfo(**fields) for fields in listed), problem, tuple(too_old))
+    answer = _probe(library)
+    is_good = (answer.devices or answer.too_old) and not any(x.fault for x in answer.devices)
     expires = time.time() + (_GOOD_SECONDS if is_good else _BAD_SECONDS)
-    cache.write(name, json.dumps([expires, list(map(asdict, devices)), problem]).encode())
-    return devices, problem
+    cache.write(name, json.dumps([expires, *asdict(answer).values()]).encode())
+    return answer
 
 
 def _fingerprint(library: str) -> str:
-    """Changes with the driver's file, the system's libraries, and (on Linux) at each boot."""
-    files = [Path(library), Path("/etc/ld.so.cache"), Path("/dev/dri")]
-    stamps = [file.stat().st_mtime_ns for file in files if os.path.exists(file)]
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_DRIVER_VARIABLES))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     version, facts = metadata.version("anygpu"), list(DeviceInfo.__annotations__)
-    return cache.digest(library, stamps, variables, cores, version, facts)
+    return cache.digest(library, drivers.stamp(library), variables, cores, version, facts)
 
 
-def _probe(library: str) -> tuple[list[DeviceInfo], str]:
-    program = "from anygpu.runtime.probe import main; main(sys.argv[1])"
-    try:
-        child = run_python(program, library, seconds=PROBE_SECONDS)
-    except OSError as error:
-        return [], f"could not be tested: {error}"
-    if child.status is None:
-        return [], f"{_culprit(child.output)}gave no answer in {PROBE_SECONDS} s"
-    if child.status:
-        crash = f"{_culprit(child.output)}crashed with status {child.status}"
-        return [], " ".join([crash, *child.errors[-1:]])
-    return [DeviceInfo(**fields) for fields in _marked(child.output, MARK)], ""
+def key_of(info: DeviceInfo) -> str:
+    """All that tells one driver's devices apart when one of them is opened."""
+    return json.dumps([info.platform, info.position, info.name])
+
+
+def _probe(library: str) -> Answer:
+    """A device on which the child dies is left out, and another child goes on without it.
+
+    So a driver offers devices only if a child has loaded it, listed them and ended cleanly.
+    """
+    program = "from anygpu.runtime.probe import main; main(*sys.argv[1:])"
+    devices: list[DeviceInfo] = []
+    while True:
+        try:
+            child = run_python(program, library, *map(key_of, devices), seconds=PROBE_SECONDS)
+        except OSError as error:
+            return Answer(problem=f"could not be tested: {error}")
+        tested = [DeviceInfo(**fields) for fields in _marked(child.output, TESTED)]
+        devices += tested
+        if child.status == 0:
+            return Answer(tuple(devices), "", tuple(_marked(child.output, TOO_OLD)))
+        problem = " ".join([f"crashed with status {child.status}", *child.errors[-1:]])
+        if child.status is None:
+            problem = f"gave no answer in {PROBE_SECONDS} s"
+        if not (unfinished := _marked(child.output, TESTING)[len(tested) :]):
+            return Answer(problem=problem)
+        if child.status or not tested:  # otherwise, the devices before it may have used the time
+            devices.append(replace(DeviceInfo(**unfinished[0]), fault=f"its driver {problem}"))
 
 
 def _marked(lines: list[str], mark: str) -> list[Any]:
     return [json.loads(x[len(mark) :]) for x in lines if x.startswith(mark)]
-
-
-def _culprit(output: list[str]) -> str:
-    """Where the loader hides the libraries, only this tells which driver it was."""
-    return "".join(f"({name}) " for name in _marked(output, TESTING)[-1:])
 
 
 def variable() -> str:
@@ -119,10 +138,10 @@ def select(found: Survey, wanted: str | None) -> list[DeviceInfo]:
     if wanted is None:
         if gpus := [device for device in found.devices if device.is_gpu]:
             return gpus
-        advice = ["install your GPU's OpenCL driver (`anygpu doctor` says how)"]
+        advice = ["`anygpu doctor` says what your GPU needs"]
         if found.devices:
             advice += ["or set ANYGPU_VISIBLE_DEVICES=cpu to use the OpenCL CPU device"]
-        raise NoDevice("no working OpenCL GPU was found", *found.problems, *advice)
+        raise NoDevice("no working OpenCL GPU was found", *found.problems, *found.too_old, *advice)
     chosen: list[DeviceInfo] = []
     for word in words_of(wanted):
         if not (matches := _matches(found, word)):
@@ -131,7 +150,7 @@ def select(found: Survey, wanted: str | None) -> list[DeviceInfo]:
             advice = [f"`{drivers.GET_CPU_RUNTIME}` brings one"] if word == "cpu" else []
             advice += ["`anygpu doctor` says what to do"] * (not choices and not advice)
             cause = f"no device matches {word!r} in {variable()}; {listed}"
-            raise NoDevice(cause, *found.problems, *advice)
+            raise NoDevice(cause, *found.problems, *found.too_old, *advice)
         chosen += [device for device in matches if word == "cpu" or device not in chosen]
     return chosen
 

@@ -12,42 +12,41 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from anygpu.runtime import intel_paths
+from anygpu.runtime import intel_paths, linux, windows
 
-# Where the loader does not read .icd files (Windows, macOS), its drivers count as one.
+# All that the loader lists, as one driver: macOS's, or those that Windows names nowhere we look.
 SYSTEM = "system"
 GET_CPU_RUNTIME = "pip install intel-opencl-rt intel-cmplr-lib-rt"  # the `cpu` extra
+_LOADER_VARIABLES = ("OCL_ICD_VENDORS", "OCL_ICD_FILENAMES")
 _CPU_RUNTIME = ("libintelocl.so", "intelocl64.dll")
 
 
 def installed() -> list[str]:
-    """Each driver's library. OCL_ICD_VENDORS, if it is set, names them all, as for the loader."""
-    if sys.platform != "linux":
-        return [*_from_cpu_extra(), SYSTEM]
-    if chosen := os.environ.get("OCL_ICD_VENDORS"):
-        return _libraries(Path(chosen))
-    system = Path(os.environ.get("OPENCL_VENDOR_PATH", "/etc/OpenCL/vendors"))
-    found = [
-        *_from_cpu_extra(),
-        *_libraries(system),
-        *_libraries(Path(sys.prefix, "etc/OpenCL/vendors")),
-    ]
-    # The wheel of Intel's runtime brings .icd files that name a folder which does not exist.
-    return list(dict.fromkeys(x for x in found if not os.path.isabs(x) or os.path.exists(x)))
+    """Each driver's library, once."""
+    if sys.platform == "linux" and os.environ.get("OCL_ICD_VENDORS"):
+        return _distinct(linux.libraries())
+    named = os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep)
+    system = linux.libraries() if sys.platform == "linux" else windows.libraries() or [SYSTEM]
+    return _distinct([*_from_cpu_extra(), *system, *filter(os.path.isfile, named)])
 
 
-def _libraries(path: Path) -> list[str]:
-    if not path.is_dir() and path.suffix != ".icd":
-        return [str(path)]
-    if not path.exists():
-        path = "/etc/OpenCL/vendors" / path
-    libraries = []
-    for file in sorted(path.glob("*.icd")) if path.is_dir() else [path]:
-        try:
-            libraries += file.read_text(errors="replace").strip().splitlines()[:1]
-        except OSError:
-            continue
-    return libraries
+def _distinct(libraries: Sequence[str]) -> list[str]:
+    files: dict[str, str] = {}
+    for library in libraries:
+        files.setdefault(os.path.normcase(os.path.realpath(library)), library)
+    return list(files.values())
+
+
+def stamp(library: str) -> list[object]:
+    """Changes when a driver is updated, and when a card is added or taken out."""
+    files, system = [library], list[object](windows.adapters())
+    if sys.platform == "linux":
+        files = [linux.locate(library) or library]
+        files += [str(linux.ROOT / x) for x in ("etc/ld.so.cache", *linux.DEVICE_FILES)]
+    if sys.platform != "win32":
+        system.append(os.uname().release)
+    statuses = (os.stat(file) for file in files if os.path.exists(file))
+    return [*system, *((x.st_mtime_ns, x.st_size) for x in statuses)]
 
 
 def _from_cpu_extra() -> list[str]:
@@ -58,7 +57,6 @@ def _from_cpu_extra() -> list[str]:
     return [os.path.normpath(str(x.locate())) for x in files if x.name in _CPU_RUNTIME]
 
 
-@functools.cache
 def opencl() -> Any:
     """pyopencl, imported late: it must follow TensorFlow, whose LLVM some drivers clash with."""
     import pyopencl
@@ -71,17 +69,16 @@ def load(libraries: Sequence[str]) -> list[Any]:
     if sys.platform != "linux":
         found = (_listed() if x == SYSTEM else _offered_by(x) for x in libraries)
         return [platform for platforms in found for platform in platforms]
-    previous = os.environ.get("OCL_ICD_VENDORS")
     with tempfile.TemporaryDirectory() as folder:
         for number, library in enumerate(map(intel_paths.readable, libraries)):
             Path(folder, f"{number}.icd").write_bytes(os.fsencode(library) + b"\n")
+        previous = {x: os.environ.pop(x) for x in _LOADER_VARIABLES if x in os.environ}
         os.environ["OCL_ICD_VENDORS"] = folder
         try:
             return _listed()
         finally:
             os.environ.pop("OCL_ICD_VENDORS", None)
-            if previous is not None:
-                os.environ["OCL_ICD_VENDORS"] = previous
+            os.environ.update(previous)
 
 
 def _listed() -> list[Any]:
@@ -91,9 +88,8 @@ def _listed() -> list[Any]:
         return []
 
 
-@functools.cache
 def _offered_by(library: str) -> list[Any]:
-    """Asks a driver as the loader would (cl_khr_icd), whose own list needs a registry entry.
+    """Asks a driver as the loader would (cl_khr_icd), which would load every other one too.
 
     The loader can still make every other call, since each object names its driver's functions.
     """

@@ -11,11 +11,12 @@ from typing import Any
 
 from anygpu.kernels.profile import PROFILES, SMALLEST_GROUP, Profile, cpu_profile
 from anygpu.runtime import drivers
+from anygpu.runtime.architectures import Architecture, identify, intel_version
 from anygpu.settings import SettingError
 
 _TYPE_CPU, _TYPE_GPU = 2, 4
 _ROUNDED_DIVISION = 1 << 7  # CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT
-_PCI_BUS_INFO = 0x410F
+_PCI_BUS_INFO, _IP_VERSION_INTEL = 0x410F, 0x4250
 _MAKERS = {
     "AMD": r"advanced micro|\bamd\b|radeon",
     "Intel": "intel",
@@ -57,6 +58,7 @@ class DeviceInfo:
     fault: str = ""  # why it failed the self-test
     board: str = ""  # AMD's drivers give the chip as the name, and the product as this
     address: str = ""  # on the PCI bus, if the driver tells
+    hardware_version: str = ""  # NVIDIA's compute capability or Intel's IP version, as "8.6"
 
     @property
     def title(self) -> str:
@@ -66,6 +68,22 @@ class DeviceInfo:
     def maker(self) -> str:
         """Of the hardware. Some drivers give their own as the vendor."""
         return maker_of(self.title) or maker_of(self.vendor)
+
+    @property
+    def architecture(self) -> Architecture:
+        return identify(self.maker, self.name, self.hardware_version)
+
+    @property
+    def group_units(self) -> int:
+        """How many units run a work-group. What a driver calls a compute unit differs."""
+        platform = self.platform.lower()
+        if "openclon12" in platform:  # Direct3D does not tell, so this driver always says 1
+            return PROFILES[self.architecture.profile].compute_units
+        if not self.is_gpu or any(name in platform for name in MESA_DRIVERS):
+            return self.compute_units
+        if re.match(r"gfx1\d{3}", self.name):  # AMD's own drivers count RDNA's units in pairs
+            return 2 * self.compute_units
+        return -(-self.compute_units // self.architecture.execution_units)
 
     @property
     def kind(self) -> str:
@@ -108,6 +126,7 @@ def describe(device: Any, library: str, position: int) -> DeviceInfo:
         rounds_division=bool(device.single_fp_config & _ROUNDED_DIVISION),
         board=_board(device),
         address=_address(device),
+        hardware_version=_hardware_version(device),
     )
 
 
@@ -118,14 +137,29 @@ def _board(device: Any) -> str:
     return ""
 
 
-def _from_khronos(device: Any) -> tuple[int, int]:
-    """pyopencl does not know this query."""
+def _words(device: Any, code: int, count: int) -> list[int]:
+    """For the queries that pyopencl does not know."""
     types = (ctypes.c_void_p, ctypes.c_uint, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_void_p)
     query = ctypes.CFUNCTYPE(ctypes.c_int, *types)(drivers.function_address("clGetDeviceInfo"))
-    answer = (ctypes.c_uint * 4)()  # domain, bus, device, function
-    if query(device.int_ptr, _PCI_BUS_INFO, ctypes.sizeof(answer), answer, None):
+    answer = (ctypes.c_uint * count)()
+    if query(device.int_ptr, code, ctypes.sizeof(answer), answer, None):
         raise LookupError
-    return answer[1], answer[2]
+    return list(answer)
+
+
+def _hardware_version(device: Any) -> str:
+    with contextlib.suppress(Exception):
+        if "cl_nv_device_attribute_query" in device.extensions:
+            return f"{device.compute_capability_major_nv}.{device.compute_capability_minor_nv}"
+        if "cl_intel_device_attribute_query" in device.extensions and device.type & _TYPE_GPU:
+            major, minor = intel_version(*_words(device, _IP_VERSION_INTEL, 1))
+            return f"{major}.{minor}" if major else ""
+    return ""
+
+
+def _from_khronos(device: Any) -> tuple[int, int]:
+    _domain, bus, slot, _function = _words(device, _PCI_BUS_INFO, 4)
+    return bus, slot
 
 
 def _address(device: Any) -> str:
@@ -162,13 +196,11 @@ def profile_for(info: DeviceInfo, forced: str | None = None) -> Profile:
     # A GPU in software gets a GPU's kernels. Its compiler crashes on the CPU's prefetches.
     if not info.is_gpu and not _SOFTWARE.search(info.name):
         return cpu_profile(info.compute_units, info.vector_width, fp64)
-    vendor = f"{info.vendor} {info.name}".lower()
-    families = {"nvidia": "sm61", "intel": "gen9", "advanced micro": "gfx803", "amd": "gfx803"}
-    family = PROFILES[next((v for k, v in families.items() if k in vendor), "minimal")]
+    family = PROFILES[info.architecture.profile]
     return replace(
         family,
         name=f"like {family.name}",
-        compute_units=info.compute_units,
+        compute_units=info.group_units,
         local_bytes=info.local_bytes,
         group_size=min(family.group_size, largest_group),
         fp16="cl_khr_fp16" in extensions,

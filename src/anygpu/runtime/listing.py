@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from anygpu.messages import size_text
 from anygpu.runtime import discovery
-from anygpu.runtime.info import DeviceInfo
+from anygpu.runtime.info import DeviceInfo, profile_for
 from anygpu.settings import settings
 
 
@@ -21,9 +21,16 @@ class ListedDevice:
     memory: int  # bytes
     features: tuple[str, ...]
     in_tensorflow: tuple[str, ...]  # such as "GPU:0"; none if it is not used
+    profile: str  # that its kernels are scheduled for
+    profile_note: str  # why, unless that is the card's own architecture
+
+    @property
+    def profile_text(self) -> str:
+        return f"{self.profile} ({self.profile_note})" if self.profile_note else self.profile
 
     def __repr__(self) -> str:
-        facts = ", ".join([self.kind, size_text(self.memory), self.driver, *self.features])
+        profile = f"profile {self.profile_text}"
+        facts = ", ".join([self.kind, size_text(self.memory), self.driver, *self.features, profile])
         return f"{self.index}: {self.name} ({facts}): {', '.join(self.in_tensorflow) or 'not used'}"
 
 
@@ -42,7 +49,7 @@ def devices(fresh: bool = False) -> Devices:
     found, wanted = discovery.survey(fresh), settings().visible_devices
     try:
         chosen = discovery.select(found, wanted)
-        notes = [_choice(found, chosen, wanted), *found.problems]
+        notes = [_choice(found, chosen, wanted), *found.problems, *found.too_old]
     except discovery.NoDevice as reason:
         chosen, notes = [], [f"TensorFlow stays on its own CPU device: {reason}"]
     # A card is shown under the driver that is used.
@@ -58,11 +65,23 @@ def devices(fresh: bool = False) -> Devices:
             info.memory,
             info.features,
             tuple(f"GPU:{k}" for k, x in enumerate(chosen) if cards.get(x, x) == card),
+            *_profile(info),
         )
         for number, card in enumerate(found.devices)
         for info in [used.get(card, card)]
     ]
     return Devices(rows, [*notes, *_other_drivers(found, chosen)])
+
+
+def _profile(info: DeviceInfo) -> tuple[str, str]:
+    if forced := settings().profile:
+        return forced, "set by ANYGPU_PROFILE"
+    if not profile_for(info).is_gpu:
+        return "cpu", ""
+    name, profile = info.architecture.name, info.architecture.profile
+    if name == profile:
+        return profile, ""
+    return profile, f"nearest to {name}" if name else "unknown architecture"
 
 
 def _choice(found: discovery.Survey, chosen: Sequence[DeviceInfo], wanted: str | None) -> str:

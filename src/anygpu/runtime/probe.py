@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import asdict, replace
+from typing import Any
 
 from anygpu.kernels.profile import SMALLEST_GROUP
 from anygpu.runtime import drivers
 from anygpu.runtime.device import Device
-from anygpu.runtime.discovery import MARK, TESTING
+from anygpu.runtime.discovery import TESTED, TESTING, TOO_OLD, key_of
 from anygpu.runtime.errors import BuildError
 from anygpu.runtime.info import DeviceInfo, describe, is_processor, profile_for
 from anygpu.runtime.selftest import self_test
@@ -32,9 +34,21 @@ def _tested(info: DeviceInfo) -> DeviceInfo:
     return info
 
 
-def main(library: str) -> None:
+def _too_old(handle: Any) -> str:
+    """The reason, if the device or its compiler is below OpenCL 1.2."""
+    for query in ("version", "opencl_c_version"):  # OpenCL 1.0 lacks the second
+        found = re.match(r"OpenCL (C )?1\.[01]\b", getattr(handle, query))
+        if found:
+            name, platform = handle.name.strip(), handle.platform.name
+            mesa = " (Mesa's Rusticl has it; for AMD, from Mesa 23.1)" * (platform == "Clover")
+            return f"{platform} offers {name} only {found[0]}, and anygpu needs 1.2{mesa}"
+    return ""
+
+
+def main(library: str, *settled: str) -> None:
+    """`settled` has the keys of the devices that an earlier child has tested, or died on."""
+    seen = set(settled)
     for platform in drivers.load([library]):
-        _tell(TESTING, platform.name)
         try:
             devices = platform.get_devices()
         except drivers.opencl().Error:  # a driver whose hardware is not there
@@ -42,6 +56,11 @@ def main(library: str) -> None:
         for position, handle in enumerate(devices):
             if not is_processor(handle):
                 continue
+            if reason := _too_old(handle):
+                _tell(TOO_OLD, reason)
+                continue
             info = describe(handle, library, position)
-            _tell(TESTING, f"{info.platform}, on {info.title}")
-            _tell(MARK, asdict(_tested(info)))
+            if key_of(info) not in seen:  # a platform may be listed twice
+                seen.add(key_of(info))
+                _tell(TESTING, asdict(info))
+                _tell(TESTED, asdict(_tested(info)))

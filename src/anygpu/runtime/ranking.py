@@ -10,17 +10,10 @@ from anygpu.runtime.info import MESA_DRIVERS, DeviceInfo
 _NOT_THE_MODEL = re.compile(r"\([^)]*\)|\b(amd|intel|nvidia|mesa|series|graphics)\b|\W")
 
 
-def lanes(info: DeviceInfo) -> int:
-    """The float32 lanes of a GPU. What a driver calls a compute unit differs."""
-    is_rdna = re.match(r"gfx1\d{3}", info.name)  # AMD's own driver counts pairs of units there
-    per_unit = 8 if info.maker == "Intel" else 128 if info.maker == "NVIDIA" or is_rdna else 64
-    return per_unit * info.compute_units
-
-
 def _rank(info: DeviceInfo) -> tuple[int, ...]:
     if not info.is_gpu:
         return (1,)
-    return (0, info.shares_memory, -lanes(info) * info.megahertz)
+    return (0, info.shares_memory, -info.architecture.lanes * info.group_units * info.megahertz)
 
 
 def _preference(info: DeviceInfo) -> int:
@@ -30,8 +23,10 @@ def _preference(info: DeviceInfo) -> int:
 
 def is_same_card(a: DeviceInfo, b: DeviceInfo) -> bool:
     """Whether two drivers' devices are one. Without an address, the model has to tell."""
-    if not (a.is_gpu and b.is_gpu) or (a.library, a.platform) == (b.library, b.platform):
+    if (a.library, a.platform) == (b.library, b.platform):
         return False
+    if not (a.is_gpu and b.is_gpu):  # each CPU runtime is a device, but not each copy of one
+        return (a.platform, a.name) == (b.platform, b.name)
     if a.address and b.address:
         return (a.maker, a.address) == (b.maker, b.address)
     models = {_NOT_THE_MODEL.sub("", x.title.lower()) for x in (a, b)}
@@ -53,4 +48,5 @@ def ranked(
             twins.append((info, card))
         else:
             kept.append(info)
-    return sorted(kept, key=_rank), twins
+    # A second copy of the same driver is nothing that a user could choose.
+    return sorted(kept, key=_rank), [(x, card) for x, card in twins if x.platform != card.platform]

@@ -9,12 +9,18 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from anygpu.runtime import windows
 from anygpu.runtime.info import maker_of
 
 _PCI_MAKERS = {"0x1002": "AMD", "0x8086": "Intel", "0x10de": "NVIDIA"}
 # WSL shows the files of the Windows drivers, in folders that are named for their .inf files.
 _WSL_MAKERS = {"AMD": "*/amdxc64.*", "Intel": "iigd*", "NVIDIA": "nv*/libcuda*"}
-_DISPLAY_CLASS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
+_CONTAINER_FILES = (
+    ".dockerenv",
+    "run/.containerenv",
+    ".singularity.d",
+    "run/secrets/kubernetes.io",
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,8 @@ class Machine:
     makers: tuple[str, ...] = ()  # of its graphics cards
     closed: tuple[str, ...] = ()  # device files that this user may not open
     lacks_device_files: bool = False
+    is_container: bool = False
+    release: str = ""  # the distribution's code name, such as "bookworm"
 
 
 def this_machine() -> Machine:
@@ -39,8 +47,10 @@ def _text(path: Path) -> str:
 
 
 def linux(root: Path) -> Machine:
-    release = [x for x in _text(root / "etc/os-release").splitlines() if x.startswith("id")]
-    family = next((x for x in ("debian", "fedora", "arch") if x in " ".join(release)), "")
+    lines = (line.partition("=") for line in _text(root / "etc/os-release").splitlines())
+    facts = {name: value.strip("\"'") for name, _, value in lines}
+    kin = f"{facts.get('id')} {facts.get('id_like')}"
+    family = next((x for x in ("debian", "fedora", "arch") if x in kin), "")
     if "microsoft" in _text(root / "proc/sys/kernel/osrelease"):
         system, patterns = "WSL", ["dxg"]
         folder = root / "usr/lib/wsl/drivers"
@@ -52,23 +62,20 @@ def linux(root: Path) -> Machine:
         makers = [_PCI_MAKERS[vendor] for vendor in vendors if vendor in _PCI_MAKERS]
     files = [file for pattern in patterns for file in sorted((root / "dev").glob(pattern))]
     closed = tuple(str(x) for x in files if not os.access(x, os.R_OK | os.W_OK))
-    return Machine(system, family, tuple(dict.fromkeys(makers)), closed, bool(makers and not files))
+    return Machine(
+        system,
+        family,
+        tuple(dict.fromkeys(makers)),
+        closed,
+        lacks_device_files=bool(makers and not files),
+        is_container=any(os.path.exists(root / file) for file in _CONTAINER_FILES),
+        release=facts.get("version_codename", ""),
+    )
 
 
 def _windows() -> tuple[str, ...]:
-    return tuple(dict.fromkeys(filter(None, map(maker_of, _adapters()))))
-
-
-def _adapters() -> list[str]:
-    names: list[str] = []
-    if sys.platform == "win32":
-        import winreg
-
-        for number in range(16):
-            path = rf"{_DISPLAY_CLASS}\{number:04}"
-            with contextlib.suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, path) as x:
-                names.append(str(winreg.QueryValueEx(x, "DriverDesc")[0]))
-    return names
+    makers = (maker_of(adapter.name) for adapter in windows.adapters())
+    return tuple(dict.fromkeys(filter(None, makers)))
 
 
 def description(machine: Machine) -> str:

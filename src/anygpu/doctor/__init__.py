@@ -1,0 +1,1 @@
+"""Examining an installation: what is amiss on this machine, and how to mend it."""
