@@ -22,10 +22,10 @@ import wrapt
 from profiles import QUICK_PROFILES, SLOW_PROFILES
 
 from anygpu.kernels.profile import PROFILES, cpu_profile
-from anygpu.runtime import discovery
 from anygpu.runtime.counters import counters
 from anygpu.runtime.device import Device
-from anygpu.runtime.info import profile_for
+from anygpu.runtime.devices import discovery
+from anygpu.runtime.devices.info import profile_for
 from anygpu.settings import settings
 
 GPU_PROFILE = os.environ.get("ANYGPU_TEST_PROFILE", "gfx803")

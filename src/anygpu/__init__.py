@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from anygpu.reports.report import Report
-    from anygpu.runtime.listing import Devices
+    from anygpu.runtime.devices.listing import Devices
 
 __all__ = ["devices", "profile"]
 
 
 def devices() -> Devices:
     """The OpenCL devices, and which of them is GPU:0 and why. This does not import TensorFlow."""
-    from anygpu.runtime import listing
+    from anygpu.runtime.devices import listing
 
     return listing.devices()
 

@@ -11,7 +11,7 @@ from anygpu.cli import doctor
 from anygpu.cli.main import main
 from anygpu.doctor import findings, machine, remedies
 from anygpu.doctor.machine import Machine
-from anygpu.runtime import discovery
+from anygpu.runtime.devices import discovery
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from anygpu.runtime.info import profile_for
+from anygpu.runtime.devices.info import profile_for
 from anygpu.runtime.native import lib
 from anygpu.settings import settings
 from anygpu.tensorflow.startup import plugin

@@ -11,7 +11,7 @@ import subprocess
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from anygpu.runtime import discovery
+from anygpu.runtime.devices import discovery
 
 MIB = 2**20
 _GPU, _PCI_BUS_INFO = 4, 0x410F

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import anygpu
-from anygpu.runtime import discovery, drivers, linux
 from anygpu.runtime.builds import Builder
-from anygpu.runtime.info import profile_for
+from anygpu.runtime.devices import discovery, drivers, linux
+from anygpu.runtime.devices.info import profile_for
 from faults import cards
 
 

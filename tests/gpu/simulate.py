@@ -19,10 +19,10 @@ from anygpu.compiler.program import compile_graph
 from anygpu.ir.sizes import Scope
 from anygpu.kernels import kernel
 from anygpu.kernels.profile import PROFILES, plainer
-from anygpu.runtime import drivers, info
-from anygpu.runtime.checks import CHECKS
 from anygpu.runtime.device import Device
-from anygpu.runtime.selftest import perform
+from anygpu.runtime.devices import drivers, info
+from anygpu.runtime.selftest.checks import CHECKS
+from anygpu.runtime.selftest.runner import perform
 
 LIBRARY = "/usr/lib/oclgrind/liboclgrind-rt-icd.so"
 

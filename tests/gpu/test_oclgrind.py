@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from profiles import QUICK_PROFILES, SLOW_PROFILES
 
-from anygpu.runtime.checks import CHECKS
+from anygpu.runtime.selftest.checks import CHECKS
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("oclgrind") and shutil.which("llvm-dis-14")),

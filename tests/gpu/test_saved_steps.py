@@ -13,7 +13,7 @@ from anygpu.ir import evaluate
 from anygpu.ir.sizes import Scope
 from anygpu.kernels.language import functions
 from anygpu.runtime import step_file
-from anygpu.runtime.checks import CHECKS
+from anygpu.runtime.selftest.checks import CHECKS
 from anygpu.runtime.step_file import SavedStep, Spread
 
 

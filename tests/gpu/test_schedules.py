@@ -15,10 +15,12 @@ from anygpu.ir import compose
 from anygpu.ir.sizes import Scope
 from anygpu.kernels.profile import PROFILES, plainer
 from anygpu.kernels.schedules.gpu import tilings
-from anygpu.runtime import builds, preparing, probe, selftest, standalone
+from anygpu.runtime import builds, preparing, standalone
 from anygpu.runtime.binding import Slot
-from anygpu.runtime.checks import CHECKS
+from anygpu.runtime.devices import probe
 from anygpu.runtime.errors import BuildError
+from anygpu.runtime.selftest.checks import CHECKS
+from anygpu.runtime.selftest.runner import perform
 
 GCN = PROFILES["gfx803"]
 
@@ -109,13 +111,13 @@ def test_a_small_result_with_a_long_sum_fills_the_device(name):
 def test_the_plainer_schedules_pass_the_self_test(device, level, words):
     plain = with_profile(device, plainer(device.profile)[level])
     chosen = [x for x in CHECKS if x.is_small and any(word in x.title for word in words)]
-    outcomes = [selftest.perform(check, plain) for check in chosen]
+    outcomes = [perform(check, plain) for check in chosen]
     assert outcomes and [x for x in outcomes if x.status == "failed"] == []
 
 
 @pytest.mark.slow
 def test_the_whole_self_test_passes(each_device):
-    outcomes = [selftest.perform(check, each_device) for check in CHECKS]
+    outcomes = [perform(check, each_device) for check in CHECKS]
     assert [x for x in outcomes if x.status == "failed"] == []
 
 

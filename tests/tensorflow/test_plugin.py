@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-from anygpu.runtime import drivers
+from anygpu.runtime.devices import drivers
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 pytestmark = pytest.mark.usefixtures("plugin")

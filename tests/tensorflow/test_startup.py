@@ -131,7 +131,7 @@ def test_the_interpreter_exits_while_threads_use_the_device(python):
 def test_a_full_device_raises_and_the_process_goes_on(python):
     python("""
         import dataclasses
-        from anygpu.runtime import discovery
+        from anygpu.runtime.devices import discovery
 
         (info,) = discovery.select(discovery.survey(), "cpu")
         discovery.select = lambda *_: [dataclasses.replace(info, memory=512 << 20)]

@@ -12,7 +12,7 @@ from anygpu.ir.dtypes import Array
 from anygpu.runtime import standalone, timing
 from anygpu.runtime.device import Device
 from anygpu.runtime.peaks import Peaks
-from anygpu.runtime.selftest import difference
+from anygpu.runtime.selftest.comparison import difference
 
 OURS = "anygpu"
 _ROUND_SECONDS = 0.05

@@ -14,8 +14,8 @@ from anygpu.analysis.cases.products import Product
 from anygpu.analysis.errors import AnalysisError
 from anygpu.ir.dtypes import Array
 from anygpu.messages import say
-from anygpu.runtime import drivers
 from anygpu.runtime.device import Device
+from anygpu.runtime.devices import drivers
 
 _ROW_MAJOR, _AS_IT_IS, _TRANSPOSED = 101, 111, 112
 

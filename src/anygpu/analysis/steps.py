@@ -16,7 +16,7 @@ from anygpu.ir.sizes import hint
 from anygpu.runtime import preparing, standalone, timing
 from anygpu.runtime.binding import Slot
 from anygpu.runtime.device import Device
-from anygpu.runtime.selftest import difference, differing
+from anygpu.runtime.selftest.comparison import difference, differing
 from anygpu.runtime.step_file import SavedStep
 
 _NUDGE = 2**-18  # of each input: as much as some dozens of roundings

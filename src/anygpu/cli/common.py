@@ -10,8 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from anygpu.cli.main import CommandError
-from anygpu.runtime import discovery
-from anygpu.runtime.info import DeviceInfo
+from anygpu.runtime.devices import discovery
+from anygpu.runtime.devices.info import DeviceInfo
 from anygpu.settings import settings
 
 

@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 from anygpu.cli.common import print_table
 from anygpu.messages import size_text
-from anygpu.runtime import listing
+from anygpu.runtime.devices import listing
 
 _HEADINGS = (
     "Index",

@@ -66,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")
     options = _parse(sys.argv[1:] if arguments is None else arguments)
     from anygpu.runtime.device import DeviceError
-    from anygpu.runtime.discovery import NoDevice
+    from anygpu.runtime.devices.discovery import NoDevice
 
     try:
         return int(importlib.import_module(f"anygpu.cli.{options.command}").run(options))

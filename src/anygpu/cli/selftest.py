@@ -12,8 +12,8 @@ from anygpu.cli import summary
 from anygpu.cli.common import print_table
 from anygpu.cli.main import CommandError
 from anygpu.messages import progress, say
-from anygpu.runtime.checks import CHECKS
-from anygpu.runtime.selftest import perform
+from anygpu.runtime.selftest.checks import CHECKS
+from anygpu.runtime.selftest.runner import perform
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from anygpu.cli.common import best_device
 from anygpu.runtime.device import Device
-from anygpu.runtime.info import profile_for
+from anygpu.runtime.devices.info import profile_for
 from anygpu.settings import settings
 
 

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from anygpu.doctor import remedies
 from anygpu.doctor.machine import Machine, description
-from anygpu.runtime import discovery, drivers
-from anygpu.runtime.children import run_python
-from anygpu.runtime.info import DeviceInfo, named_profile
+from anygpu.runtime.devices import discovery, drivers
+from anygpu.runtime.devices.children import run_python
+from anygpu.runtime.devices.info import DeviceInfo, named_profile
 from anygpu.settings import SettingError, settings
 from anygpu.tensorflow import neighbours
 

@@ -9,8 +9,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from anygpu.runtime import windows
-from anygpu.runtime.info import maker_of
+from anygpu.runtime.devices import windows
+from anygpu.runtime.devices.info import maker_of
 
 _PCI_MAKERS = {"0x1002": "AMD", "0x8086": "Intel", "0x10de": "NVIDIA"}
 # WSL shows the files of the Windows drivers, in folders that are named for their .inf files.

@@ -13,10 +13,11 @@ from typing import Any
 
 from anygpu.kernels.kernel import Kernel, program_source
 from anygpu.messages import progress, say
-from anygpu.runtime import cache, drivers, forks, interrupts
+from anygpu.runtime import cache, forks, interrupts
 from anygpu.runtime.counters import counters
+from anygpu.runtime.devices import drivers
+from anygpu.runtime.devices.info import MESA_DRIVERS, DeviceInfo
 from anygpu.runtime.errors import BuildError
-from anygpu.runtime.info import MESA_DRIVERS, DeviceInfo
 from anygpu.runtime.native import ffi
 from anygpu.settings import Log, settings
 

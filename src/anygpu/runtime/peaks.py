@@ -14,7 +14,7 @@ from anygpu.kernels.profile import Profile
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer
 from anygpu.runtime.device import Device
-from anygpu.runtime.info import profile_for
+from anygpu.runtime.devices.info import profile_for
 from anygpu.runtime.timing import best_seconds, loaded_kernels
 
 _CHAINS = 12  # independent sums: more than a multiply-add's latency times its rate

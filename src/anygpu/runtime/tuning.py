@@ -23,7 +23,7 @@ from anygpu.messages import counted, say
 from anygpu.runtime import cache, timing
 from anygpu.runtime.device import Device
 from anygpu.runtime.errors import BuildError
-from anygpu.runtime.selftest import difference
+from anygpu.runtime.selftest.comparison import difference
 from anygpu.runtime.standalone import Loaded
 from anygpu.settings import Log, settings
 

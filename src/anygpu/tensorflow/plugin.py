@@ -18,7 +18,7 @@ from anygpu.kernels.profile import Profile
 from anygpu.messages import say
 from anygpu.runtime import forks, interrupts, timeline
 from anygpu.runtime.device import Device
-from anygpu.runtime.info import DeviceInfo
+from anygpu.runtime.devices.info import DeviceInfo
 from anygpu.runtime.native import ffi, lib
 from anygpu.settings import settings
 from anygpu.tensorflow import (

@@ -55,7 +55,7 @@ def _after_plugins_load(action: Callable[[], bool]) -> None:
 
 def _start() -> bool:
     """Returns whether any plugin, ours or another, may have added devices."""
-    from anygpu.runtime.discovery import NoDevice
+    from anygpu.runtime.devices.discovery import NoDevice
 
     try:
         if not _started.is_set():
@@ -104,8 +104,8 @@ def _load() -> None:
     if not neighbours.is_supported(given := _version()):
         raise _StandAside(f"it needs TensorFlow {neighbours.releases_text()}, and this is {given}")
 
-    from anygpu.runtime import discovery
-    from anygpu.runtime.info import profile_for
+    from anygpu.runtime.devices import discovery
+    from anygpu.runtime.devices.info import profile_for
     from anygpu.tensorflow import internals
 
     wanted, forced = settings().visible_devices, settings().profile

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anygpu.analysis.errors import AnalysisError
-from anygpu.runtime import children, step_file
+from anygpu.runtime import step_file
+from anygpu.runtime.devices import children
 from anygpu.runtime.step_file import SavedStep
 
 

@@ -10,7 +10,7 @@ from anygpu.tensorflow import internals, startup
 from anygpu.tensorflow.patches.targets import check_uses, target
 
 if TYPE_CHECKING:
-    from anygpu.runtime.info import DeviceInfo
+    from anygpu.runtime.devices.info import DeviceInfo
 
 _MIB = 2**20
 

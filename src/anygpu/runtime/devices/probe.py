@@ -8,12 +8,12 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from anygpu.kernels.profile import SMALLEST_GROUP
-from anygpu.runtime import drivers
 from anygpu.runtime.device import Device
-from anygpu.runtime.discovery import TESTED, TESTING, TOO_OLD, key_of
+from anygpu.runtime.devices import drivers
+from anygpu.runtime.devices.discovery import TESTED, TESTING, TOO_OLD, key_of
+from anygpu.runtime.devices.info import DeviceInfo, describe, is_processor, profile_for
 from anygpu.runtime.errors import BuildError
-from anygpu.runtime.info import DeviceInfo, describe, is_processor, profile_for
-from anygpu.runtime.selftest import self_test
+from anygpu.runtime.selftest.runner import self_test
 
 
 def _tell(mark: str, answer: object) -> None:

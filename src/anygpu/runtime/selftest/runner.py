@@ -1,4 +1,4 @@
-"""Checking a device against NumPy: briefly before it is offered, and in full on request."""
+"""Running the probe's short test, and the checks of the table."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from typing import Literal
 import numpy as np
 
 from anygpu.ir import compose, evaluate
-from anygpu.ir.dtypes import FLOAT32, FLOAT64, FLOATS, Array
+from anygpu.ir.dtypes import FLOAT32, FLOAT64
 from anygpu.ir.graph import Graph
 from anygpu.ir.sizes import Scope
-from anygpu.runtime.checks import Check
 from anygpu.runtime.device import Device, DeviceError
+from anygpu.runtime.selftest.checks import Check
+from anygpu.runtime.selftest.comparison import difference
 from anygpu.runtime.standalone import run
 
 
@@ -50,24 +51,3 @@ def perform(check: Check, device: Device) -> Outcome:
     except Exception as error:  # whatever a driver does, the other checks still have their say
         faults = [" ".join(f"{type(error).__name__}: {error}".split())[:400]]
     return Outcome(check.family, check.name, "failed" if faults else "passed", "; ".join(faults))
-
-
-def differing(actual: Array, expected: Array, tolerance: float = 0) -> Array:
-    """Which elements do. The tolerance is a share of the largest expected element."""
-    wrong = actual != expected
-    if expected.dtype in FLOATS:
-        got, wanted = actual.astype(np.float64), expected.astype(np.float64)
-        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-        wrong = ~np.isclose(got, wanted, 0, tolerance * scale, equal_nan=True)
-    return np.asarray(wrong)
-
-
-def difference(actual: Array, expected: Array, tolerance: float = 0) -> str:
-    """In words; empty if there is none."""
-    if not (wrong := differing(actual, expected, tolerance)).any():
-        return ""
-    first = tuple(map(int, np.argwhere(wrong)[0]))
-    return (
-        f"{wrong.sum()} of {wrong.size} elements are wrong, "
-        f"such as {list(first)}: {actual[first]} instead of {expected[first]}"
-    )

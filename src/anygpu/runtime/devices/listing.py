@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from anygpu.messages import size_text
-from anygpu.runtime import discovery
-from anygpu.runtime.info import DeviceInfo, profile_for
+from anygpu.runtime.devices import discovery
+from anygpu.runtime.devices.info import DeviceInfo, profile_for
 from anygpu.settings import settings
 
 

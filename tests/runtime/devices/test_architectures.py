@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, strategies
 
 from anygpu.kernels.profile import PROFILES
-from anygpu.runtime.architectures import identify, intel_version
-from anygpu.runtime.info import DeviceInfo, profile_for
+from anygpu.runtime.devices.architectures import identify, intel_version
+from anygpu.runtime.devices.info import DeviceInfo, profile_for
 
 APP = ("AMD Accelerated Parallel Processing", "Advanced Micro Devices, Inc.")
 NEO = ("Intel(R) OpenCL Graphics", "Intel(R) Corporation")

@@ -10,10 +10,11 @@ from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from typing import Any
 
-from anygpu.runtime import cache, drivers
-from anygpu.runtime.children import run_python
-from anygpu.runtime.info import DeviceInfo
-from anygpu.runtime.ranking import ranked
+from anygpu.runtime import cache
+from anygpu.runtime.devices import drivers
+from anygpu.runtime.devices.children import run_python
+from anygpu.runtime.devices.info import DeviceInfo
+from anygpu.runtime.devices.ranking import ranked
 from anygpu.settings import is_set, unquoted
 
 PROBE_SECONDS = 30
@@ -103,7 +104,7 @@ def _probe(library: str) -> Answer:
 
     So a driver offers devices only if a child has loaded it, listed them and ended cleanly.
     """
-    program = "from anygpu.runtime.probe import main; main(*sys.argv[1:])"
+    program = "from anygpu.runtime.devices.probe import main; main(*sys.argv[1:])"
     devices: list[DeviceInfo] = []
     while True:
         try:

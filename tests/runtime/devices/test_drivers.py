@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from anygpu.runtime import discovery, drivers, linux, windows
+from anygpu.runtime.devices import discovery, drivers, linux, windows
 
 NVIDIA, ICD = "libnvidia-opencl.so.1", "etc/OpenCL/vendors/a.icd"
 MULTIARCH = "usr/lib/x86_64-linux-gnu"

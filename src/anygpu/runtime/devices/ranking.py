@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from anygpu.runtime.info import MESA_DRIVERS, DeviceInfo
+from anygpu.runtime.devices.info import MESA_DRIVERS, DeviceInfo
 
 _NOT_THE_MODEL = re.compile(r"\([^)]*\)|\b(amd|intel|nvidia|mesa|series|graphics)\b|\W")
 

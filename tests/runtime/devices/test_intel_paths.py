@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from anygpu.runtime.intel_paths import readable
+from anygpu.runtime.devices.intel_paths import readable
 
 
 @pytest.fixture

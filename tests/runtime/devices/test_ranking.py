@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 import anygpu
-from anygpu.runtime import discovery, drivers
-from anygpu.runtime.info import describe
+from anygpu.runtime.devices import discovery, drivers
+from anygpu.runtime.devices.info import describe
 
 AMD, INTEL, NVIDIA = "Advanced Micro Devices, Inc.", "Intel(R) Corporation", "NVIDIA Corporation"
 APP, NEO = "AMD Accelerated Parallel Processing", "Intel(R) OpenCL Graphics"

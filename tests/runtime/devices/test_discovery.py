@@ -6,10 +6,10 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from anygpu.runtime import discovery, drivers
-from anygpu.runtime.children import run_python
-from anygpu.runtime.discovery import Answer, NoDevice, Survey
-from anygpu.runtime.info import profile_for
+from anygpu.runtime.devices import discovery, drivers
+from anygpu.runtime.devices.children import run_python
+from anygpu.runtime.devices.discovery import Answer, NoDevice, Survey
+from anygpu.runtime.devices.info import profile_for
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ THREE_CARDS = """
 import os, time
 from dataclasses import replace
 from types import SimpleNamespace as Object
-from anygpu.runtime import probe
+from anygpu.runtime.devices import probe
 cards = [Object(type=4, version="OpenCL 3.0", opencl_c_version="OpenCL C 1.2")] * 3
 probe.drivers.load = lambda _: [Object(get_devices=lambda: cards)]
 probe.describe = lambda _, __, k: probe.DeviceInfo(**{{**{facts!r}, "position": k}})

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from anygpu.kernels.profile import PROFILES, SMALLEST_GROUP, Profile, cpu_profile
-from anygpu.runtime import drivers
-from anygpu.runtime.architectures import Architecture, identify, intel_version
+from anygpu.runtime.devices import drivers
+from anygpu.runtime.devices.architectures import Architecture, identify, intel_version
 from anygpu.settings import SettingError
 
 _TYPE_CPU, _TYPE_GPU = 2, 4

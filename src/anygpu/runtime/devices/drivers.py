@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from anygpu.runtime import intel_paths, linux, windows
+from anygpu.runtime.devices import intel_paths, linux, windows
 
 # All that the loader lists, as one driver: macOS's, or those that Windows names nowhere we look.
 SYSTEM = "system"

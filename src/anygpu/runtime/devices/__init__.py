@@ -1,0 +1,1 @@
+"""Finding drivers and their devices, describing them, and choosing among them."""

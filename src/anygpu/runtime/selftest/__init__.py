@@ -1,0 +1,1 @@
+"""Checking a device against NumPy: briefly before it is offered, and in full on request."""
