@@ -10,8 +10,8 @@ from anygpu.compiler.fusion.fuse import fuse
 from anygpu.compiler.fusion.inline import Memory
 from anygpu.compiler.fusion.stages import is_given
 from anygpu.compiler.launches import launches_of
+from anygpu.compiler.loops.blocks import hoist_out_of_loops
 from anygpu.compiler.loops.gates import gate_loops
-from anygpu.compiler.loops.hoisting import hoist_out_of_loops
 from anygpu.compiler.loops.prune import prune_loops
 from anygpu.compiler.passes.chunked_attention import chunk_attention
 from anygpu.compiler.passes.layout import follow_layouts
@@ -19,6 +19,7 @@ from anygpu.compiler.passes.simplify import simplify
 from anygpu.compiler.passes.summed_products import join_summed_products
 from anygpu.compiler.passes.thin_products import expand_thin_products
 from anygpu.ir.graph import Graph, Op
+from anygpu.ir.loops import has_loops
 from anygpu.kernels.kernel import Kernel, Launches, kernels_in
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.work import Buffer
@@ -40,7 +41,7 @@ class Program:
 
 def optimize(graph: Graph, profile: Profile) -> Graph:
     """The passes, in order."""
-    if any(node.op is Op.LOOP for node in graph.nodes()):
+    if has_loops(graph):
         graph = simplify(prune_loops(graph))
         graph = hoist_out_of_loops(graph, profile)
         graph = prune_loops(graph)

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from anygpu.ir import build
 from anygpu.ir.dtypes import INT64
 from anygpu.ir.graph import Graph, Invalid, Node, Op, in_order
-from anygpu.ir.sizes import Expr, Size, Turn, as_factor, hint, substitute
+from anygpu.ir.sizes import Expr, Size, Turn, as_factor, substitute
 from anygpu.ir.stacking import Stacker
 from anygpu.ir.value import Value
 
 Iterate = Callable[[Size, list[Value]], tuple[Sequence[Value], Sequence[Value]]]
-_LARGEST_STACK = 1 << 27  # elements; a loop may be there to save memory
+_FREE = (Op.VIEW, Op.RESHAPE, Op.INDEX, Op.LITERAL, Op.CAST)  # their stacks take no memory
 _depth = contextvars.ContextVar("depth", default=0)
 
 
@@ -71,23 +71,17 @@ class OpenLoop:
 
     def inside(self) -> set[Node]:
         """The nodes that differ from iteration to iteration."""
-        return _dependents(self.nodes(), self.state, lambda x: uses_iteration(x, self.iteration))
-
-    def pins(self, node: Node) -> bool:
-        """Whether a node of the body must be computed iteration by iteration, whatever it reads."""
-        is_stored = node.op not in (Op.VIEW, Op.RESHAPE, Op.INDEX, Op.CAST)
-        is_large = is_stored and hint(self.trip_count * node.size) > _LARGEST_STACK
-        return is_large or not Stacker.takes(node)
+        return dependents(self.nodes(), self.state, lambda x: uses_iteration(x, self.iteration))
 
     def bound(self) -> set[Node]:
         """The nodes that cannot be computed for all iterations at once."""
         inside, nodes = self.inside(), self.nodes()
-        return _dependents(nodes, self.state, lambda x: x in inside and self.pins(x))
+        return dependents(nodes, self.state, lambda x: x in inside and not Stacker.takes(x))
 
     def close(self, saves_memory: bool = False) -> list[Node]:
-        """The results. What is emitted without using the state is computed outside the loop."""
+        """The results. An emitted view of an outer value becomes a view outside the loop."""
         inside = self.inside()
-        bound = inside if saves_memory else self.bound()
+        bound = dependents(self.nodes(), self.state, lambda x: x in inside and x.op not in _FREE)
         kept = list(dict.fromkeys(x for x in self.emitted if x in bound))
         inner = {x: x for x in self.state}
         outer: dict[Node, Node] = {}
@@ -153,6 +147,10 @@ def loop(
     return [last.get(k, x) for k, x in enumerate(state)], results[len(filled) :]
 
 
+def has_loops(graph: Graph) -> bool:
+    return any(node.op is Op.LOOP for node in graph.nodes())
+
+
 def weights_of(graph: Graph) -> set[Node]:
     """The matrices among the graph's parameters that a loop multiplies by at every iteration."""
     factors = []
@@ -171,9 +169,12 @@ def _composed(node: Node) -> Node:
     return build.view(node.operands[0], node.shape, node.detail) if node.op is Op.VIEW else node
 
 
-def _dependents(
-    nodes: Sequence[Node], sources: Collection[Node], is_source: Callable[[Node], bool]
+def dependents(
+    nodes: Sequence[Node],
+    sources: Collection[Node],
+    is_source: Callable[[Node], bool] = lambda _: False,
 ) -> set[Node]:
+    """The sources, and those of the nodes, which are in order, that are computed from one."""
     found = set(sources)
     for node in nodes:
         if not found.isdisjoint(node.operands) or is_source(node):
@@ -182,9 +183,9 @@ def _dependents(
 
 
 def uses_iteration(node: Node, iteration: Turn) -> bool:
-    if node.op is Op.LOOP:  # loops that follow each other have iterations of one name
-        is_nested = node.detail.iteration.name > iteration.name
-        return is_nested and any(uses_iteration(x, iteration) for x in node.detail.body.nodes())
+    if node.op is Op.LOOP:  # loops that follow each other may have the same iteration
+        is_own = node.detail.iteration == iteration
+        return not is_own and any(uses_iteration(x, iteration) for x in node.detail.body.nodes())
     if node.op not in (Op.VIEW, Op.LITERAL, Op.INDEX):
         return False
     listed = [node.detail] if node.op is Op.INDEX else node.detail
@@ -192,7 +193,7 @@ def uses_iteration(node: Node, iteration: Turn) -> bool:
 
 
 def at_iteration(body: Graph, iteration: Turn, value: Size) -> Graph:
-    """The body as it is at one iteration."""
+    """The body with `value` in place of its iteration."""
 
     def fixed(x: Size) -> Size:
         return substitute(x, {iteration: value})

@@ -11,7 +11,7 @@ from anygpu.compiler.passes.simplify import simplify
 from anygpu.ir import build
 from anygpu.ir.compose import where
 from anygpu.ir.graph import Graph, Node, Op, in_order
-from anygpu.ir.loops import Gate, Loop, OpenLoop
+from anygpu.ir.loops import Gate, Loop, OpenLoop, has_loops
 from anygpu.ir.positions import axes
 from anygpu.ir.sizes import Size, same, substitute
 from anygpu.ir.value import Value
@@ -37,9 +37,12 @@ def gate_loops(graph: Graph) -> Graph:
     def rule(node: Node) -> Node:
         if node.op is not Op.LOOP:
             return node
-        return replace(node, detail=replace(node.detail, gate=gates[node.detail]))
+        loop = node.detail
+        if gates[loop] is None and has_loops(loop.body):
+            return replace(node, detail=replace(loop, body=gate_loops(loop.body)))
+        return replace(node, detail=replace(loop, gate=gates[loop]))
 
-    return graph.rewrite(rule) if any(gates.values()) else graph
+    return graph.rewrite(rule) if gates else graph
 
 
 def replayed_body(loop: Loop) -> Graph:

@@ -7,10 +7,9 @@ There each is one large product over all iterations.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from anygpu.compiler.loops.masks import find_mask
-from anygpu.compiler.loops.prune import replace_loops
 from anygpu.compiler.loops.rows import independent_rows
 from anygpu.ir import build, compose
 from anygpu.ir.dtypes import FLOATS
@@ -26,10 +25,10 @@ _VIEWS = (Op.VIEW, Op.RESHAPE)
 _CPU_WEIGHTS = 1 << 17  # elements that stay in a core's second-level cache
 
 
-def hoist_out_of_loops(graph: Graph, profile: Profile) -> Graph:
-    return replace_loops(
-        graph, lambda node: dict(enumerate(_hoisted_results(OpenLoop.of(node), profile)))
-    )
+@dataclass(frozen=True)
+class Hoisted:
+    results: list[Node]  # the last state, then the stacks of what the loop emits
+    stacks: list[Node]  # values of all iterations that are read before, in or after what is left
 
 
 def _is_sum(node: Node) -> bool:
@@ -40,7 +39,8 @@ def _bare(node: Node) -> Node:
     return node.operands[0] if node.op is Op.RESHAPE else node
 
 
-def _hoisted_results(loop: OpenLoop, profile: Profile) -> list[Node]:
+def hoist(loop: OpenLoop, profile: Profile) -> Hoisted:
+    """Whatever memory it takes; `blocks` keeps to a budget."""
     added = {k: terms for k in range(len(loop.state)) if (terms := _added_to(loop, k))}
     twins = _twins(loop)
     kept = [k for k in range(len(loop.state)) if k not in added and k not in twins]
@@ -65,7 +65,8 @@ def _hoisted_results(loop: OpenLoop, profile: Profile) -> list[Node]:
     every_term = [term for terms in added.values() for term in terms]
     list(map(_Totals(loop, every_term, want).of, every_term))  # to see which stacks they need
     frontier = _frontier(replace(core, emitted=wanted), stays)
-    results = _with_early_stacks(replace(core, emitted=frontier), stays).close()
+    remaining, early = _with_early_stacks(replace(core, emitted=frontier), stays)
+    results = remaining.close()
     last = dict(zip(kept, results, strict=False))
     stacks = dict(zip(frontier, results[len(kept) :], strict=True))
     stacker = Stacker(loop.trip_count, loop.iteration, inside, stacks)
@@ -73,7 +74,10 @@ def _hoisted_results(loop: OpenLoop, profile: Profile) -> list[Node]:
     for k, terms in added.items():
         last[k] = sum(map(totals.of, terms), Value(loop.first[k])).node
     last.update({k: build.reshape(last[twin], loop.state[k].shape) for k, twin in twins.items()})
-    return [*(last[k] for k in range(len(loop.state))), *map(stacker.stack, loop.emitted)]
+    outputs = [*(last[k] for k in range(len(loop.state))), *map(stacker.stack, loop.emitted)]
+    return Hoisted(
+        outputs, [*early, *stacks.values(), *map(stacker.stack, wanted[len(loop.emitted) :])]
+    )
 
 
 def _twins(loop: OpenLoop) -> dict[int, int]:
@@ -174,7 +178,7 @@ def _frontier(loop: OpenLoop, stays: Callable[[Node], bool]) -> list[Node]:
     inside, bound, recurrent = loop.inside(), loop.bound(), set(in_order(loop.following))
     late: set[Node] = set()
     for node in loop.nodes():
-        is_free = node in inside and node not in recurrent and not loop.pins(node)
+        is_free = node in inside and node not in recurrent and Stacker.takes(node)
         is_heavy = node.op in _HEAVY or not late.isdisjoint(node.operands)
         if is_free and is_heavy and not stays(node):
             late.add(node)
@@ -187,7 +191,10 @@ def _frontier(loop: OpenLoop, stays: Callable[[Node], bool]) -> list[Node]:
     )
 
 
-def _with_early_stacks(loop: OpenLoop, stays: Callable[[Node], bool]) -> OpenLoop:
+def _with_early_stacks(
+    loop: OpenLoop, stays: Callable[[Node], bool]
+) -> tuple[OpenLoop, list[Node]]:
+    """The loop that reads from stacks what it need not wait for, and those stacks."""
     inside, bound = loop.inside(), loop.bound()
     stacker = Stacker(loop.trip_count, loop.iteration, inside, {})
     least_state = min((hint(x.size) for x in loop.state), default=0)
@@ -204,6 +211,7 @@ def _with_early_stacks(loop: OpenLoop, stays: Callable[[Node], bool]) -> OpenLoo
 
     roots: Sequence[Node] = (*loop.following, *loop.emitted)
     early = filter(is_early, in_order(roots, lambda x: is_early(x) or x not in inside))
-    items = {x: compose.item(Value(stacker.stack(x)), loop.iteration.expr()).node for x in early}
+    stacks = {x: stacker.stack(x) for x in early}
+    items = {x: compose.item(Value(stacks[x]), loop.iteration.expr()).node for x in stacks}
     outputs, count = Graph((), tuple(roots)).replacing(items).outputs, len(loop.state)
-    return replace(loop, following=outputs[:count], emitted=outputs[count:])
+    return replace(loop, following=outputs[:count], emitted=outputs[count:]), list(stacks.values())

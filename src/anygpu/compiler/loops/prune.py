@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from anygpu.ir.graph import Graph, Node, Op, in_order
-from anygpu.ir.loops import Loop, OpenLoop
+from anygpu.ir.loops import Loop, OpenLoop, has_loops
 
 
 def replace_loops(graph: Graph, rule: Callable[[Node], Mapping[int, Node]]) -> Graph:
@@ -21,6 +21,17 @@ def replace_loops(graph: Graph, rule: Callable[[Node], Mapping[int, Node]]) -> G
     return graph.rewrite(rewritten)
 
 
+def in_bodies(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
+    """Apply a pass to the bodies that have loops of their own."""
+
+    def rule(node: Node) -> Node:
+        if node.op is not Op.LOOP or not has_loops(node.detail.body):
+            return node
+        return replace(node, detail=replace(node.detail, body=transform(node.detail.body)))
+
+    return graph.rewrite(rule)
+
+
 def prune_loops(graph: Graph) -> Graph:
     wanted: dict[Loop, set[int]] = {}
     live = set(graph.roots)
@@ -33,7 +44,8 @@ def prune_loops(graph: Graph) -> Graph:
             live.update(node.operands[k] for k in _extend(node.detail, wanted[node.detail]))
         else:
             live.update(node.operands)
-    return replace_loops(graph, lambda node: _pruned(node, sorted(wanted.get(node.detail, ()))))
+    graph = replace_loops(graph, lambda node: _pruned(node, sorted(wanted.get(node.detail, ()))))
+    return in_bodies(graph, prune_loops)
 
 
 def _extend(loop: Loop, wanted: set[int]) -> set[int]:
