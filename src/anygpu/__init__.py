@@ -31,5 +31,6 @@ def profile() -> AbstractContextManager[Report]:
 
     importlib.import_module("tensorflow")  # which starts anygpu
     from anygpu.tensorflow import reporting
+    from anygpu.tensorflow.startup import status
 
-    return reporting.profile()
+    return reporting.profile(status.absence, status.patches.skipped if status.patches else ())

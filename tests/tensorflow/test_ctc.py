@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 from op_table.ctc import sparse
 from op_table.data import floats
+from speed_patches import needs_speed_patches, without
 
 from anygpu.tensorflow import rewrite
 from anygpu.tensorflow.placement import CLUSTER_OP
@@ -45,6 +46,7 @@ def assert_close(actual, expected):
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
 
 
+@needs_speed_patches
 def test_the_keras_loss_is_one_cluster_for_any_batch(gpu, monkeypatch):
     form_clusters, ops = rewrite.form_clusters, []
 
@@ -66,6 +68,26 @@ def test_the_keras_loss_is_one_cluster_for_any_batch(gpu, monkeypatch):
 def test_rows_may_end_early(wrap, plugin):
     step = wrap(with_gradient(lambda x, y: keras.ops.ctc_loss(y, x, [3, 1, 2], [6, 7, 2])))
     assert_close(step(tf.constant(LOGITS), tf.constant(PADDED)), on_the_cpu(LOGITS, [6, 7, 2]))
+
+
+@needs_speed_patches
+def test_a_second_derivative_goes_through_the_scan(plugin):
+    def penalty(logits):
+        first = with_gradient(lambda x: keras.ops.ctc_loss(PADDED, x, [3, 1, 2], [7, 7, 7]))
+        return tf.reduce_sum(first(logits)[1] ** 2)
+
+    with tf.device("/CPU:0"):
+        second, logits = with_gradient(penalty), tf.constant(LOGITS)
+        with without("ctc_scan"):
+            expected = second(logits)
+        assert_close(tf.function(second, autograph=False)(logits), expected)
+
+
+def test_batch_cost_needs_a_length_for_each_label(plugin):
+    from keras.src.legacy import backend
+
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError)):
+        backend.ctc_label_dense_to_sparse(tf.constant(PADDED), tf.constant([3, 1]))
 
 
 @pytest.mark.parametrize("package", ["keras.src.legacy.backend", "tf_keras.backend"])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from against_cpu import assert_as_on_the_cpu, noise, with_gradients
+from speed_patches import without
 
 from anygpu.ir.compose import parameter
 from anygpu.ir.evaluate import evaluate
@@ -52,11 +53,14 @@ def test_a_filter_spreads_nan_only_as_far_as_it_reaches(plugin):
 
 def test_equalization_counts_as_keras_does(plugin):
     layer = keras.layers.Equalization()
-    patched, arguments = type(layer)._custom_histogram_fixed_width, (IMAGES * 200, (-3, 255), 37)
-    with tf.device("/CPU:0"):
-        expected = patched.__wrapped__(layer, *arguments)
+
+    def counts():
+        return layer._custom_histogram_fixed_width(tf.constant(IMAGES * 200), (-3, 255), 37)
+
+    with without("equalization"), tf.device("/CPU:0"):
+        expected = counts()
     with tf.device(GPU):
-        np.testing.assert_array_equal(tf.function(patched)(layer, *arguments), expected)
+        np.testing.assert_array_equal(tf.function(counts)(), expected)
 
 
 def test_a_box_of_no_image_is_extrapolated(plugin):

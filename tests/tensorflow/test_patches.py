@@ -9,30 +9,58 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from against_cpu import assert_as_on_the_cpu, noise, with_gradients
+from speed_patches import needs_speed_patches, without
 from tensorflow.python.eager.polymorphic_function import tracing_compilation
 
-from anygpu.tensorflow import patches
-from anygpu.tensorflow.patches import gradients, recurrent
+import anygpu
+from anygpu.settings import settings
+from anygpu.tensorflow import startup
+from anygpu.tensorflow.patches import required
+from anygpu.tensorflow.patches.installing import Patches
+from anygpu.tensorflow.patches.required import cudnn, gradients
+from anygpu.tensorflow.patches.speed import catalog
 from anygpu.tensorflow.patches.targets import TargetMoved, check_uses
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 pytestmark = pytest.mark.usefixtures("plugin")
-each_patch = pytest.mark.parametrize(
-    ("name", "patch"), patches.PATCHES, ids=[patch.__name__ for _, patch in patches.PATCHES]
-)
+each_required_patch = pytest.mark.parametrize(("name", "patch"), required.patches([]))
+each_speed_patch = pytest.mark.parametrize("patch", catalog.PATCHES, ids=lambda x: x.name)
 
 
-@each_patch
-def test_a_patch_is_applied(name, patch):
-    pytest.importorskip(name.partition(".")[0])
-    __import__(name)
-    assert (name, patch) in patches.applied
+@each_required_patch
+def test_a_required_patch_finds_its_target(name, patch):
+    pytest.importorskip(name)
+    assert name not in startup.status.patches.failed
 
 
-@each_patch
-def test_a_patch_whose_target_is_gone_says_so(name, patch, capsys):
-    patches._apply(name, patch, types.ModuleType(name))
+@each_required_patch
+def test_a_required_patch_whose_target_is_gone_says_so(name, patch, capsys):
+    patches = Patches()
+    patches.apply_required(patch, types.ModuleType(name))
+    assert patches.failed == [name]
     assert capsys.readouterr().err.startswith(f"anygpu: cannot adapt {name}")
+
+
+@each_speed_patch
+def test_the_switch_decides_whether_a_speed_patch_applies(patch):
+    pytest.importorskip(patch.module)
+    replaced = startup.status.patches.replaced.get(patch.name, [])
+    assert bool(replaced) == settings().speed_patches
+    assert all(getattr(x.owner, x.name) is x.ours for x in replaced)
+
+
+@each_speed_patch
+def test_a_speed_patch_that_fails_steps_aside(patch):
+    patches = Patches()
+    patches.apply_speed(patch, types.ModuleType(patch.module))
+    assert not patches.replaced
+    assert [patch.name in x for x in patches.skipped] == [True]
+
+
+def test_a_report_says_that_the_speed_patches_are_off():
+    with anygpu.profile() as report:
+        pass
+    assert ("ANYGPU_SPEED_PATCHES" in repr(report)) != settings().speed_patches
 
 
 def _recurrent_module(name, **contents):
@@ -49,10 +77,9 @@ class _Rewritten:
 @pytest.mark.parametrize(
     ("patch", "module", "message"),
     [
-        (recurrent.skip_cudnn, _recurrent_module("rnn.lstm", LSTM=_Rewritten), "use_cudnn"),
-        (recurrent.trace_eager_loops, _recurrent_module("rnn", RNN=_Rewritten), "use rnn"),
+        (cudnn.layers_skip_cudnn, _recurrent_module("rnn.lstm", LSTM=_Rewritten), "use_cudnn"),
         (
-            recurrent.legacy_skip_cudnn,
+            cudnn.legacy_layers_skip_cudnn,
             _recurrent_module("rnn.gru", standard_gru=len, gru_with_backend_selection=len),
             "no gru_lstm_utils",
         ),
@@ -66,12 +93,6 @@ class _Rewritten:
 def test_a_recurrent_patch_notices_a_rewritten_target(patch, module, message):
     with pytest.raises(TargetMoved, match=message):
         patch(module)
-
-
-def test_keras_still_keeps_dropout_masks_where_the_traced_loop_looks():
-    cell = keras.layers.LSTMCell(3, dropout=0.5, recurrent_dropout=0.5)
-    cell.get_dropout_mask(X), cell.get_recurrent_dropout_mask(X)
-    assert all(getattr(cell, name) is not None for name in recurrent._MASKS)
 
 
 def test_a_function_that_no_longer_uses_a_name_has_moved():
@@ -112,6 +133,7 @@ def test_a_saved_model_from_stock_tensorflow_skips_xla(python, tmp_path):
     np.testing.assert_array_equal(result, X * 3 + 1)
 
 
+@needs_speed_patches
 def test_a_repeated_call_does_not_look_for_its_trace(monkeypatch):
     function, a, b = tf.function(lambda a, b: a - b), tf.constant(X), tf.constant(X * 3)
     for _ in range(2):
@@ -120,6 +142,7 @@ def test_a_repeated_call_does_not_look_for_its_trace(monkeypatch):
     np.testing.assert_array_equal(function(b, a), X * 2)
 
 
+@needs_speed_patches
 def test_remembered_traces_take_arrays(monkeypatch):
     plain = tf.function(lambda pair: pair[0] - pair[1])
     typed = tf.function(lambda x: x * 2, [tf.TensorSpec(None, tf.float32)])
@@ -131,6 +154,7 @@ def test_remembered_traces_take_arrays(monkeypatch):
     np.testing.assert_array_equal(plain((X * 3, X)), X * 2)
 
 
+@needs_speed_patches
 def test_a_mean_is_reset_in_every_mode(monkeypatch):
     mean = keras.metrics.Mean()
     mean.update_state([1.0, 5.0])
@@ -158,6 +182,19 @@ def test_remembered_traces_take_their_tensors_in_order():
     ]
     for call, expected in calls * 2:
         np.testing.assert_array_equal(call(), expected)
+
+
+def test_of_overlapping_traces_the_remembered_one_is_tensorflows_choice():
+    def results():
+        traces = []
+        function = tf.function(lambda x: traces.append(x.shape) or len(traces))
+        for shape in ([2, None, None], [None, 3, None], [None, None, 4]):
+            function.get_concrete_function(tf.TensorSpec(shape))
+            yield [int(function(tf.zeros([2, 3, 4]))) for _ in range(3)]
+
+    with without("trace_lookup"):
+        expected = list(results())
+    assert list(results()) == expected
 
 
 def test_remembered_traces_keep_tapes_and_device_scopes():
@@ -188,6 +225,7 @@ def model():
     return model
 
 
+@needs_speed_patches
 def test_keras_takes_batches_without_an_optional(model, monkeypatch):
     monkeypatch.setattr(type(iter(tf.data.Dataset.range(1))), "get_next_as_optional", None)
     model.fit(X, X, batch_size=2, epochs=2, verbose=0)
@@ -200,6 +238,7 @@ def test_a_dataset_of_unknown_length_ends_its_epochs(model):
     assert model.optimizer.iterations == 4
 
 
+@needs_speed_patches
 def test_batch_logs_are_fetched_only_for_a_reader(model, monkeypatch):
     fetches, read = [], []
     utilities = keras.src.utils.python_utils

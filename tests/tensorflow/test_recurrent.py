@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 from against_cpu import assert_as_on_the_cpu, noise, with_gradients
 from keras import layers
+from speed_patches import needs_speed_patches
 
 from anygpu.runtime.counters import counters
 
@@ -112,7 +113,11 @@ def test_a_traced_eager_layer_equals_an_unrolled_one():
         np.testing.assert_allclose(got, want, atol=1e-5)
 
 
-@pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["eager", "graph"])
+@pytest.mark.parametrize(
+    "wrap",
+    [pytest.param(lambda step: step, marks=needs_speed_patches), tf.function],
+    ids=["eager", "graph"],
+)
 def test_layers_that_differ_only_in_width_each_get_a_fused_loop(plugin, wrap):
     x = tf.constant(noise(2, 300, 6))
     for units in (11, 17):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import importlib
-import inspect
 
 import numpy as np
 import pytest
 import tensorflow as tf
+from speed_patches import without
 
 from anygpu.runtime.counters import counters
+from anygpu.settings import settings
 from anygpu.tensorflow import rewrite
 from anygpu.tensorflow.placement import CLUSTER_OP
 
@@ -27,12 +28,12 @@ def stepped(optimizer):
 
 
 @pytest.mark.parametrize(
-    ("package", "patched", "name", "options"),
+    ("package", "patch", "name", "options"),
     [
-        ("keras", "update_step", "RMSprop", {}),
-        ("keras", "update_step", "RMSprop", {"momentum": 0.5, "centered": True}),
+        ("keras", "sparse_rmsprop", "RMSprop", {}),
+        ("keras", "sparse_rmsprop", "RMSprop", {"momentum": 0.5, "centered": True}),
         *(
-            ("tf_keras", "_deduplicate_sparse_grad", name, options)
+            ("tf_keras", "legacy_sparse_gradients", name, options)
             for name, options in [
                 ("Adadelta", {}),
                 ("Adagrad", {}),
@@ -45,14 +46,11 @@ def stepped(optimizer):
         ),
     ],
 )
-def test_a_patched_step_equals_the_stock_one(package, patched, name, options, plugin, monkeypatch):
+def test_a_patched_step_equals_the_stock_one(package, patch, name, options, plugin):
     optimizer = getattr(pytest.importorskip(package).optimizers, name)
     with tf.device("/GPU:0"):
         actual = stepped(optimizer(0.1, **options))
-    ours = getattr(optimizer, patched)
-    assert "anygpu" in ours.__code__.co_filename
-    monkeypatch.setattr(optimizer, patched, inspect.unwrap(ours))
-    with tf.device("/CPU:0"):
+    with without(patch), tf.device("/CPU:0"):
         expected = stepped(optimizer(0.1, **options))
     assert np.isfinite(expected).all()
     np.testing.assert_allclose(actual, expected, rtol=3e-6, atol=3e-6)
@@ -120,7 +118,8 @@ def test_a_step_is_one_cluster_for_any_batch(package, optimizer, loss, gpu, monk
         losses = [float(step(*x)["loss"]) for x in batches[:2]]
         programs = counters.programs
         losses += [float(step(*x)["loss"]) for x in batches[2:]]
-    assert len(clusters) == 1, clusters
-    assert counters.programs == programs
+    if settings().speed_patches:  # otherwise `Unique` or a branch ends a cluster
+        assert len(clusters) == 1, clusters
+        assert counters.programs == programs
     np.testing.assert_allclose(losses, expected, rtol=1e-5)
     np.testing.assert_allclose(model.get_weights()[0], reference.get_weights()[0], atol=1e-5)

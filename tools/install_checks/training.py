@@ -11,8 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import anygpu
-from anygpu.tensorflow import patches
-from anygpu.tensorflow.startup import plugin
+from anygpu.tensorflow.startup import plugin, status
 
 keras, layers = tf.keras, tf.keras.layers  # tf_keras if TF_USE_LEGACY_KERAS is set
 
@@ -72,8 +71,7 @@ if __name__ == "__main__":
     check_xla()
     for name in sys.argv[1:]:
         check_training({"recurrent": recurrent, "residual": residual}[name])
-    wanted = [x for x in patches.PATCHES if x[0] in sys.modules]
-    assert set(wanted) <= set(patches.applied), set(wanted) - set(patches.applied)
+    assert not status.patches.failed + status.patches.skipped, vars(status.patches)
     python = ".".join(map(str, sys.version_info[:2]))
     version = sys.modules[keras.Model.__module__.partition(".")[0]].__version__
     print(f"passed: {sys.platform}, Python {python}, TensorFlow {tf.__version__}, Keras {version}")

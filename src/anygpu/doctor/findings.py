@@ -19,6 +19,7 @@ from anygpu.runtime.devices.children import run_python
 from anygpu.runtime.devices.info import DeviceInfo, named_profile
 from anygpu.settings import SettingError, settings
 from anygpu.tensorflow import neighbours
+from anygpu.tensorflow.patches.speed import catalog, hashes
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
 _CHILD_SECONDS = 300
@@ -68,6 +69,7 @@ def _conditions(machine: Machine) -> Iterator[Finding]:
     except SettingError as error:
         yield Finding(FAILED, "Settings", str(error), ("correct or unset that variable",))
         return
+    yield from _speed_patches()
     yield _cache()
     yield (loader := _loader())
     if loader.state == OK:
@@ -96,6 +98,18 @@ def _tensorflow() -> Iterator[Finding]:
     for other in neighbours.device_plugins():
         fix = "uninstall its package (tensorflow-directml-plugin, say), or use a new environment"
         yield Finding(FAILED, "Plugin", f"anygpu stands aside for another: {other}", (fix,))
+
+
+def _speed_patches() -> Iterator[Finding]:
+    if not settings().speed_patches:
+        yield Finding(WARNING, "Patches", catalog.SWITCHED_OFF, ("unset that variable",))
+        return
+    unknown = [x for x in catalog.PATCHES if hashes.installed(x.package) and not hashes.is_known(x)]
+    for patch in unknown:
+        fix = f"upgrade anygpu, or install {patch.package} {hashes.known_releases(patch)}"
+        yield Finding(WARNING, "Patches", patch.off_because(catalog.UNKNOWN_SOURCE), (fix,))
+    if not unknown:
+        yield Finding(OK, "Patches", "each speed patch knows the source that it changes")
 
 
 def _cache() -> Finding:

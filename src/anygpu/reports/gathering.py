@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -58,8 +58,9 @@ class _Watched:
 class Gatherer:
     """A listener. Its clock starts now, or when the first device opens."""
 
-    def __init__(self, host: Host) -> None:
-        self._host, self._totals = host, Report()
+    def __init__(self, host: Host, skipped_patches: Sequence[str] = ()) -> None:
+        """`skipped_patches` may still grow, as a script imports Keras."""
+        self._host, self._skipped_patches, self._totals = host, skipped_patches, Report()
         self._began = time.time_ns() if timeline.devices else None
         self._built, self._loaded = counters.kernels_built, counters.kernels_loaded
         self._devices = {
@@ -192,6 +193,7 @@ class Gatherer:
         report.is_complete, report.seconds = is_complete, (time.time_ns() - zero) / 1e9
         report.kernels_built = counters.kernels_built - self._built
         report.kernels_loaded = counters.kernels_loaded - self._loaded
+        report.skipped_patches = list(self._skipped_patches)
         report.devices = [x.use for x in self._devices.values()]
         report.kernels = _slowest_first(self._kernels.values())
         report.copies = _slowest_first(self._copies.values())

@@ -29,7 +29,6 @@ from anygpu.tensorflow import (
     naming,
     placement,
     references,
-    reporting,
     rewrite,
     stacking,
     subgraph,
@@ -82,8 +81,6 @@ class Plugin:
         atexit.register(self._exit)
         self._profiler = Profiler()
         self._checker = Checker(self._to_check) if settings().check else None
-        if settings().report_dir:
-            reporting.report_this_process()
 
     def _exit(self) -> None:
         deadline = time.monotonic() + _EXIT_SECONDS

@@ -6,13 +6,13 @@ import atexit
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from anygpu.reports import handover
 from anygpu.reports.gathering import Gatherer
 from anygpu.reports.report import Report
 from anygpu.runtime import timeline
-from anygpu.tensorflow import internals, naming, startup
+from anygpu.tensorflow import internals, naming
 
 _SNAPSHOT_SECONDS = 3  # a process that is killed leaves a report that is this old
 
@@ -24,11 +24,12 @@ class _TensorFlow:
 
 
 @contextlib.contextmanager
-def profile() -> Iterator[Report]:
-    if startup.plugin is None:
-        yield Report(not_in_use=startup.absence, is_complete=True)
+def profile(absence: str, skipped_patches: Sequence[str]) -> Iterator[Report]:
+    """`absence` is why anygpu is not in use, if it is not."""
+    if absence:
+        yield Report(not_in_use=absence, is_complete=True)
         return
-    report, gatherer = Report(), Gatherer(_TensorFlow())
+    report, gatherer = Report(), Gatherer(_TensorFlow(), skipped_patches)
     timeline.listen(gatherer)
     try:
         yield report
@@ -37,8 +38,8 @@ def profile() -> Iterator[Report]:
         vars(report).update(vars(gatherer.report(is_complete=True)))
 
 
-def report_this_process() -> None:
-    gatherer, due, process = Gatherer(_TensorFlow()), 0.0, os.getpid()
+def report_this_process(skipped_patches: Sequence[str]) -> None:
+    gatherer, due, process = Gatherer(_TensorFlow(), skipped_patches), 0.0, os.getpid()
 
     def listener(batch: timeline.Batch) -> None:
         nonlocal due

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
@@ -13,16 +13,27 @@ from anygpu.settings import SettingError, settings
 from anygpu.tensorflow import neighbours
 
 if TYPE_CHECKING:
+    from anygpu.tensorflow.patches.installing import Patches
     from anygpu.tensorflow.plugin import Plugin
 
-plugin: Plugin | None = None  # set once TensorFlow has the device
-absence = "TensorFlow did not find it in tensorflow-plugins"  # why not, otherwise
-_started = threading.Event()  # TensorFlow finds the stub once for each spelling of its folder
+
+@dataclass
+class Status:
+    """What became of anygpu in this process."""
+
+    has_started: bool = False  # TensorFlow finds the stub once for each spelling of its folder
+    absence: str = "TensorFlow did not find it in tensorflow-plugins"  # empty once it is in use
+    patches: Patches | None = None
+
+
+# A process has one TensorFlow, which calls in from C. These are set during its import.
+status = Status()
+plugin: Plugin | None = None
 
 
 def keep_stock() -> None:
     """Call this before importing TensorFlow to leave it as it is, in silence."""
-    _started.set()
+    status.has_started = True
 
 
 class _StandAside(Exception):
@@ -58,8 +69,8 @@ def _start() -> bool:
     from anygpu.runtime.devices.discovery import NoDevice
 
     try:
-        if not _started.is_set():
-            _started.set()
+        if not status.has_started:
+            status.has_started = True
             _load()
     except (_StandAside, NoDevice, SettingError) as reason:
         _stand_aside(str(reason))
@@ -69,10 +80,9 @@ def _start() -> bool:
 
 
 def _stand_aside(reason: str) -> None:
-    global absence
     from anygpu.reports import handover, report
 
-    absence = reason
+    status.absence = reason
     say(f"not in use: {reason}")
     handover.write(report.Report(not_in_use=reason, is_complete=True))
 
@@ -124,20 +134,23 @@ def _load() -> None:
     profiles = [profile_for(info, forced) for info in infos]
 
     from anygpu.runtime import native
-    from anygpu.tensorflow import capi, cuda_properties, patches, registration, switches
+    from anygpu.tensorflow import capi, cuda_properties, registration, reporting, switches
+    from anygpu.tensorflow.patches.installing import Patches
     from anygpu.tensorflow.plugin import Plugin
 
     native.bind(native.lib.ag_bind_tensorflow, capi.function_address)
-    started = Plugin(infos, profiles)
+    started, patches = Plugin(infos, profiles), Patches()
     kernels = registration.prepare()
     started.connect()
+    if settings().report_dir:
+        reporting.report_this_process(patches.skipped)
     internals.load_device_library(str(native.LIBRARY))
     registration.register(kernels)
-    patches.install()
+    patches.install(infos)
     internals.set_defaults()
     if internals.is_cuda_build():
         cuda_properties.stop_asking()
-    plugin = started
+    plugin, status.patches, status.absence = started, patches, ""
     chosen = [f"GPU:{k} is {info.title} ({info.platform})" for k, info in enumerate(infos)]
     say("; ".join([*chosen, *[f"scheduling as for {forced}"] * bool(forced), *found.problems]))
     for mistake in switches.mistakes({kernel.op for kernel in kernels}):

@@ -1,9 +1,22 @@
-"""Checks that a patch makes before it replaces anything."""
+"""What a patch replaces, and the checks that it makes first."""
 
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Replacement(NamedTuple):
+    """A speed patch only lists these, so that it applies wholly or not at all."""
+
+    owner: object  # a module or a class
+    name: str
+    original: object
+    ours: object
+
+
+def replacing(owner: object, name: str, ours: object) -> Replacement:
+    return Replacement(owner, name, getattr(owner, name), ours)
 
 
 class TargetMoved(RuntimeError):

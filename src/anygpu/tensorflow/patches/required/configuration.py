@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from anygpu.messages import say
-from anygpu.tensorflow import internals, startup
+from anygpu.tensorflow import internals
 from anygpu.tensorflow.patches.targets import check_uses, target
 
 if TYPE_CHECKING:
@@ -15,20 +16,20 @@ if TYPE_CHECKING:
 _MIB = 2**20
 
 
-def _ours(context: Any, device: Any) -> tuple[int, DeviceInfo] | None:
+def _ours(infos: Sequence[DeviceInfo], context: Any, device: Any) -> tuple[int, DeviceInfo] | None:
     gpus = context.list_physical_devices("GPU")
-    if startup.plugin is None or device not in gpus:
+    if device not in gpus:
         return None
-    return gpus.index(device), startup.plugin.infos[gpus.index(device)]
+    return gpus.index(device), infos[gpus.index(device)]
 
 
-def details_need_no_open_device(module: Any) -> None:
+def details_need_no_open_device(infos: Sequence[DeviceInfo], module: Any) -> None:
     """TensorFlow raises NotFoundError for a plugin's device until the first op has run."""
     original = target(module.Context, "get_device_details")
 
     @functools.wraps(original)
     def get_device_details(self: Any, device: Any) -> Any:
-        found = _ours(self, device)
+        found = _ours(infos, self, device)
         return {"device_name": found[1].title} if found else original(self, device)
 
     module.Context.get_device_details = get_device_details
@@ -51,7 +52,7 @@ def _set_aside(left: int) -> int:
     return 255 * _MIB if left < (2048 - 255) * _MIB else max(300 * _MIB, left * 6 // 94)
 
 
-def memory_limits_are_honoured(module: Any) -> None:
+def memory_limits_are_honoured(infos: Sequence[DeviceInfo], module: Any) -> None:
     """TensorFlow ignores a logical device's limit, but does keep within what the plugin offers."""
     from anygpu.runtime.native import lib
 
@@ -60,7 +61,7 @@ def memory_limits_are_honoured(module: Any) -> None:
 
     @functools.wraps(original)
     def set_logical_device_configuration(self: Any, dev: Any, virtual_devices: Any) -> None:
-        found, limits = _ours(self, dev), [x.memory_limit for x in virtual_devices]
+        found, limits = _ours(infos, self, dev), [x.memory_limit for x in virtual_devices]
         if found and any(x is not None and not x > 0 for x in limits):
             raise ValueError(f"the memory limit of {dev.name} must be above 0 MB")
         original(self, dev, virtual_devices)

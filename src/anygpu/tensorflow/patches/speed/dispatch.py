@@ -1,11 +1,13 @@
 """Finding the trace for a call takes TensorFlow longer than a small model's step takes us.
 
-Where the answer depends on nothing but the shapes and types of tensors, it is remembered.
+Where the answer depends on nothing but the shapes and types of tensors, it is remembered. It stays
+right, because TensorFlow makes a new trace only where none serves, so that is never a closer match.
 """
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from tensorflow.python.framework import constant_op, ops
 from tensorflow.python.saved_model import save_context
 
 from anygpu.tensorflow.nodes import NUMERIC_TYPES
-from anygpu.tensorflow.patches.targets import check_uses, target
+from anygpu.tensorflow.patches.targets import Replacement, replacing
 
 _MOST_TRACES = 256  # for one function
 
@@ -54,12 +56,9 @@ def _is_plain_call(function: Any) -> bool:
     )
 
 
-def functions_remember_traces(module: Any) -> None:
-    original = target(target(module, "Function"), "_call")
-    check_uses(
-        original, "_no_variable_creation_config", "canonicalize_function_inputs", "_call_flat"
-    )
-    trace = target(module.tracing_compilation, "trace_function")
+def remember_traces(module: Any) -> Iterator[Replacement]:
+    original = module.Function._call
+    trace = module.tracing_compilation.trace_function
     memos: weakref.WeakKeyDictionary[Any, dict[object, Any]] = weakref.WeakKeyDictionary()
 
     def find(function: Any, arguments: Any, named: Any, tensors: list[Any]) -> Any:
@@ -99,12 +98,9 @@ def functions_remember_traces(module: Any) -> None:
         if (found := memo.get(key)) and (concrete := found[0]()) is not None:
             return concrete._call_flat([tensors[k] for k in found[1]], concrete.captured_inputs)
         result = original(function, *arguments, **named)
-        if (
-            key not in memo
-            and len(memo) < _MOST_TRACES
-            and len(set(map(id, tensors))) == len(tensors)
-        ):
+        is_new = key not in memo and len(memo) < _MOST_TRACES
+        if is_new and len(set(map(id, tensors))) == len(tensors):
             memo[key] = find(function, arguments, named, tensors)
         return result
 
-    module.Function._call = call
+    yield replacing(module.Function, "_call", call)

@@ -6,26 +6,22 @@
 from __future__ import annotations
 
 import functools
-import importlib
+from collections.abc import Iterator
 from typing import Any
 
-from anygpu.tensorflow.patches.targets import check_uses, target
+import tensorflow as tf
 
-# These only add multiples of a slice, or of its square, so a slice of zeros changes nothing.
-_ADDITIVE = frozenset(
-    f"tf_keras.src.optimizers.{name}"
-    for name in ("adadelta", "adagrad", "adam", "adamw", "nadam", "rmsprop", "sgd")
-)
+from anygpu.tensorflow.patches.speed.catalog import ADDITIVE_OPTIMIZERS
+from anygpu.tensorflow.patches.targets import Replacement, replacing
 
 
-def divide_without_a_branch(module: Any) -> None:
+def divide_without_a_branch(module: Any) -> Iterator[Replacement]:
     """Keras 3 divides slices by a tensor under a `cond`, to find the rows that give 0 / 0.
 
     With a positive epsilon RMSprop has none.
     """
-    tf, optimizer = importlib.import_module("tensorflow"), target(module, "RMSprop")
+    optimizer = module.RMSprop
     original = optimizer.update_step
-    check_uses(original, "_velocities", "_momentums", "_average_gradients", "_get_variable_index")
 
     @functools.wraps(original)
     def update_step(self: Any, gradient: Any, variable: Any, learning_rate: Any) -> None:
@@ -47,30 +43,32 @@ def divide_without_a_branch(module: Any) -> None:
         spread = decayed(self._velocities[slot], rho, (1 - rho) * tf.square(values))
         if self.centered:
             spread -= tf.square(decayed(self._average_gradients[slot], rho, (1 - rho) * values))
-        step = rate * values / tf.sqrt(tf.gather(spread, gradient.indices) + self.epsilon)
+        change = rate * values / tf.sqrt(tf.gather(spread, gradient.indices) + self.epsilon)
         if self.momentum > 0:
-            self.assign_sub(variable, decayed(self._momentums[slot], self.momentum, step))
+            self.assign_sub(variable, decayed(self._momentums[slot], self.momentum, change))
         else:
-            self.assign_sub(variable, slices(step))
+            self.assign_sub(variable, slices(change))
 
-    optimizer.update_step = update_step
+    yield replacing(optimizer, "update_step", update_step)
 
 
-def sum_duplicates_in_place(module: Any) -> None:
+def sum_duplicates_in_place(module: Any) -> Iterator[Replacement]:
     """tf_keras drops repeated indices. Here the first of each gets the sum, and the rest zeros."""
-    tf, optimizer = target(module, "tf"), target(module, "_BaseOptimizer")
-    original = target(optimizer, "_deduplicate_sparse_grad")
-    check_uses(original, "unique", "unsorted_segment_sum")
+    optimizer = module._BaseOptimizer
+    original = optimizer._deduplicate_sparse_grad
 
     def summed(gradient: Any) -> Any:
         indices, count = gradient.indices, tf.size(gradient.indices)
-        first = tf.math.unsorted_segment_min(tf.range(count), indices, gradient.dense_shape[0])
-        values = tf.math.unsorted_segment_sum(gradient.values, tf.gather(first, indices), count)
+        # Counted from 1, since a gather that may ignore an index out of range gives 0 for it.
+        positions = tf.range(1, count + 1)
+        first = tf.math.unsorted_segment_min(positions, indices, gradient.dense_shape[0])
+        values = tf.math.unsorted_segment_sum(gradient.values, tf.gather(first, indices) - 1, count)
         return tf.IndexedSlices(values, indices, gradient.dense_shape)
 
     @functools.wraps(original)
     def deduplicate(self: Any, grads: Any) -> Any:
-        if type(self).update_step.__module__ not in _ADDITIVE:
+        # `functools.wraps` would give a script's own method the `__module__` of a known one.
+        if getattr(self.update_step, "__globals__", {}).get("__name__") not in ADDITIVE_OPTIMIZERS:
             return original(self, grads)
         return [
             summed(x)
@@ -79,4 +77,4 @@ def sum_duplicates_in_place(module: Any) -> None:
             for x in grads
         ]
 
-    optimizer._deduplicate_sparse_grad = deduplicate
+    yield replacing(optimizer, "_deduplicate_sparse_grad", deduplicate)

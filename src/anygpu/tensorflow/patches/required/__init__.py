@@ -1,0 +1,49 @@
+"""The patches that scripts need. Each checks its target's names, and applies to any release."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import ModuleType
+
+from anygpu.runtime.devices.info import DeviceInfo
+from anygpu.tensorflow.patches.required import (
+    configuration,
+    cudnn,
+    distribution,
+    gradients,
+    hangs,
+    interrupts,
+    sessions,
+    xla,
+)
+
+_FUNCTIONS = "tensorflow.python.eager.polymorphic_function.polymorphic_function"
+_CONTEXT = "tensorflow.python.eager.context"
+_SESSION = "tensorflow.python.client.session"
+
+
+def patches(devices: Sequence[DeviceInfo]) -> list[tuple[str, Callable[[ModuleType], None]]]:
+    """Each with the module that it changes."""
+    return [
+        (_FUNCTIONS, xla.functions_skip_xla),
+        ("tensorflow.python.saved_model.function_deserialization", xla.loaded_functions_skip_xla),
+        (_CONTEXT, partial(configuration.details_need_no_open_device, devices)),
+        (_CONTEXT, configuration.new_contexts_get_our_defaults),
+        (_CONTEXT, partial(configuration.memory_limits_are_honoured, devices)),
+        ("tensorflow.python.client.device_lib", configuration.listing_devices_is_quiet),
+        ("tensorflow.python.ops.gradients_util", gradients.loops_are_not_colocated),
+        (_SESSION, sessions.configs_agree_with_the_device),
+        ("tensorflow.python.distribute.collective_util", distribution.collectives_use_a_ring),
+        ("tensorflow.python.distribute.cross_device_utils", distribution.sums_skip_nccl),
+        ("tensorflow.python.pywrap_tfe", hangs.dlpack_exports_a_host_copy),
+        (_CONTEXT, hangs.forked_children_refuse_functions),
+        (_SESSION, hangs.forked_children_refuse_sessions),
+        ("tensorflow.python.pywrap_tfe", interrupts.ops_keep_interrupts),
+        ("tensorflow.python.client.pywrap_tf_session", interrupts.sessions_keep_interrupts),
+        (_SESSION, sessions.full_traces_have_the_kernels),
+        ("keras.src.layers.rnn.lstm", cudnn.layers_skip_cudnn),
+        ("keras.src.layers.rnn.gru", cudnn.layers_skip_cudnn),
+        ("tf_keras.src.layers.rnn.lstm", cudnn.legacy_layers_skip_cudnn),
+        ("tf_keras.src.layers.rnn.gru", cudnn.legacy_layers_skip_cudnn),
+    ]
