@@ -140,21 +140,6 @@ int report(void *status, const offered_device *device, const char *action, int e
   return error;
 }
 
-/* ---- Grappler's facts about a device; see cuda_properties.py ---- */
-
-/* Both return a C++ object, which on x86-64 is built where a hidden first argument points. */
-static void *(*describe_device)(void *result, const void *parsed_name);
-
-static void *describe_gpu(void *result) {
-  static const uint64_t name_of_no_type[64];
-  return describe_device(result, name_of_no_type);
-}
-
-AG_EXPORT uintptr_t ag_gpu_describer(uintptr_t describer) {
-  describe_device = (void *(*)(void *, const void *))describer;
-  return (uintptr_t)describe_gpu;
-}
-
 /* ---- The graph hook ---- */
 
 enum { PASS_OFF = 1 };

@@ -134,7 +134,7 @@ def _load() -> None:
     profiles = [profile_for(info, forced) for info in infos]
 
     from anygpu.runtime import native
-    from anygpu.tensorflow import capi, cuda_properties, registration, reporting, switches
+    from anygpu.tensorflow import capi, registration, reporting, switches
     from anygpu.tensorflow.patches.installing import Patches
     from anygpu.tensorflow.plugin import Plugin
 
@@ -148,8 +148,6 @@ def _load() -> None:
     registration.register(kernels)
     patches.install(infos)
     internals.set_defaults()
-    if internals.is_cuda_build():
-        cuda_properties.stop_asking()
     plugin, status.patches, status.absence = started, patches, ""
     chosen = [f"GPU:{k} is {info.title} ({info.platform})" for k, info in enumerate(infos)]
     say("; ".join([*chosen, *[f"scheduling as for {forced}"] * bool(forced), *found.problems]))
