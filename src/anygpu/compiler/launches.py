@@ -14,8 +14,8 @@ from anygpu.compiler.fusion.row_groups import RowGroup, join_rows
 from anygpu.compiler.loops.gates import replayed_body
 from anygpu.compiler.loops.recurrence import recurrence_of
 from anygpu.compiler.passes.thin_products import expand_thin_products
-from anygpu.ir.graph import Node, Op
-from anygpu.ir.loops import Loop
+from anygpu.ir.graph import Op, ResultNode
+from anygpu.ir.loops import LoopNode
 from anygpu.ir.origins import origins_of
 from anygpu.ir.positions import axes, ravel
 from anygpu.kernels.kernel import ARGUMENT_BYTES, Launches, Repeat, argument_bytes
@@ -29,7 +29,9 @@ from anygpu.kernels.work import Buffer, Map, Store, loops_of
 
 
 def launches_of(fusion: Fusion, memory: Memory, profile: Profile) -> Launches:
-    stored = {(x.operands[0], x.detail): b for x, b in fusion.buffers.items() if x.op is Op.RESULT}
+    stored = {
+        (x.operands[0], x.index): b for x, b in fusion.buffers.items() if isinstance(x, ResultNode)
+    }
     sections: dict[int, Sequence[Section | Repeat]] = {}
     joined = join_rows(fusion, memory)
     for number, group in joined.items():
@@ -38,8 +40,8 @@ def launches_of(fusion: Fusion, memory: Memory, profile: Profile) -> Launches:
     for number in sorted(fusion.order.before.keys() - joined.keys()):
         members = fusion.groups[number]
         head = members[0]
-        if head.op is Op.LOOP:
-            loop: Loop = head.detail
+        if isinstance(head, LoopNode):
+            loop = head.loop
             results = [
                 stored.get((head, k))
                 or Buffer(x.dtype, x.size * (1 if k < loop.carried else loop.trip_count))
@@ -68,9 +70,9 @@ def _marked(
 
 
 def _loop(
-    node: Node, results: Sequence[Buffer], memory: Memory, profile: Profile
+    node: LoopNode, results: Sequence[Buffer], memory: Memory, profile: Profile
 ) -> Sequence[Section | Repeat]:
-    loop: Loop = node.detail
+    loop = node.loop
     with contextlib.suppress(CrossRowDependence, TooLarge):
         schedule = recurrence_gpu.schedule if profile.is_gpu else recurrence_cpu.schedule
         return schedule(recurrence_of(node, results, memory), profile)

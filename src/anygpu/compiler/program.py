@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from anygpu.compiler.fusion.fuse import fuse
 from anygpu.compiler.fusion.inline import Memory
@@ -18,8 +17,9 @@ from anygpu.compiler.passes.layout import follow_layouts
 from anygpu.compiler.passes.simplify import simplify
 from anygpu.compiler.passes.summed_products import join_summed_products
 from anygpu.compiler.passes.thin_products import expand_thin_products
-from anygpu.ir.graph import Graph, Op
+from anygpu.ir.graph import Graph, LiteralNode
 from anygpu.ir.loops import has_loops
+from anygpu.ir.sizes import Expr
 from anygpu.kernels.kernel import Kernel, Launches, kernels_in
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.work import Buffer
@@ -32,7 +32,7 @@ class Program:
     launches: Launches
     parameters: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
-    literals: Mapping[Buffer, tuple[Any, ...]]
+    literals: Mapping[Buffer, tuple[float | Expr, ...]]
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -56,7 +56,9 @@ def optimize(graph: Graph, profile: Profile) -> Graph:
 def compile_graph(graph: Graph, profile: Profile) -> Program:
     fusion = fuse(optimize(graph, profile))
     buffers = fusion.buffers
-    literals = {b: x.detail for x, b in buffers.items() if x.op is Op.LITERAL and is_given(x)}
+    literals = {
+        b: x.elements for x, b in buffers.items() if isinstance(x, LiteralNode) and is_given(x)
+    }
     parameters = tuple(buffers[node] for node in graph.parameters)
     return Program(
         launches_of(fusion, Memory(buffers), profile), parameters, fusion.outputs, literals

@@ -10,7 +10,28 @@ import numpy as np
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import BOOL, Array, DType
 from anygpu.ir.functions import FUNCTIONS
-from anygpu.ir.graph import Invalid, Node, Op
+from anygpu.ir.graph import (
+    ApplyNode,
+    BitcastNode,
+    CastNode,
+    ConcatNode,
+    ConstantNode,
+    ContractNode,
+    IndexNode,
+    Invalid,
+    LiteralNode,
+    MixNode,
+    Node,
+    Op,
+    ParameterNode,
+    ReduceNode,
+    ReshapeNode,
+    ScanNode,
+    ScatterNode,
+    SortNode,
+    TakeNode,
+    ViewNode,
+)
 from anygpu.ir.positions import at, axes, ravel, unravel
 from anygpu.ir.ranges import fits
 from anygpu.ir.sizes import (
@@ -36,7 +57,7 @@ REPLACERS = ("replace", "place")
 def _checked(shape: Sequence[Size]) -> Shape:
     sizes = tuple(size if isinstance(size, Expr) else int(size) for size in shape)
     if any(map(varies, sizes)):
-        raise Invalid(f"shape {list(sizes)} changes from one step of a loop to the next")
+        raise Invalid(f"shape {list(sizes)} changes from one iteration of a loop to the next")
     if any(size < 0 for size in sizes):
         raise Invalid(f"shape {list(sizes)} has a negative size")
     return sizes
@@ -46,21 +67,20 @@ def is_empty(shape: Shape) -> bool:
     return any(size == 0 for size in shape)
 
 
-def _node(op: Op, operands: Sequence[Node], shape: Shape, dtype: DType, detail: Any = None) -> Node:
-    if is_empty(shape):
-        return constant(0, dtype, shape)
-    return Node(op, tuple(operands), shape, dtype, detail)
+def _unless_empty(node: Node) -> Node:
+    return constant(0, node.dtype, node.shape) if is_empty(node.shape) else node
 
 
 def parameter(name: str, shape: Sequence[Size], dtype: DType) -> Node:
-    return Node(Op.PARAMETER, (), _checked(shape), dtype, name)
+    return ParameterNode((), _checked(shape), dtype, name)
 
 
 def constant(number: Any, dtype: DType, shape: Sequence[Size] = ()) -> Node:
     if isinstance(number, Expr):
         return cast(index(shape, number), dtype)
     with np.errstate(over="ignore"):
-        return Node(Op.CONSTANT, (), _checked(shape), dtype, np.array(number).astype(dtype)[()])
+        scalar: Any = np.array(number).astype(dtype)[()]
+    return ConstantNode((), _checked(shape), dtype, scalar)
 
 
 def literal(array: Array, dtype: DType) -> Node:
@@ -68,14 +88,14 @@ def literal(array: Array, dtype: DType) -> Node:
     elements = tuple(array.ravel().tolist())
     if len(set(map(str, elements))) <= 1:
         return constant(elements[0] if elements else 0, dtype, array.shape)
-    return Node(Op.LITERAL, (), array.shape, dtype, elements)
+    return LiteralNode((), array.shape, dtype, elements)
 
 
 def index(shape: Sequence[Size], position: Size) -> Node:
     """The int64 tensor whose elements are an expression over `axes(shape)`."""
     if isinstance(position, int):
         return constant(position, dtypes.INT64, shape)
-    return _node(Op.INDEX, (), _checked(shape), dtypes.INT64, position)
+    return _unless_empty(IndexNode((), _checked(shape), dtypes.INT64, position))
 
 
 def apply(name: str, operands: Sequence[Node]) -> Node:
@@ -92,17 +112,17 @@ def apply(name: str, operands: Sequence[Node]) -> Node:
     if last.dtype in dtypes.HALVES and name != "select":
         wide = [cast(x, dtypes.FLOAT32) for x in operands]
         return cast(apply(name, wide), result)
-    return _node(Op.APPLY, operands, last.shape, result, name)
+    return _unless_empty(ApplyNode(tuple(operands), last.shape, result, name))
 
 
 def cast(x: Node, dtype: DType) -> Node:
-    return x if x.dtype == dtype else _node(Op.CAST, [x], x.shape, dtype)
+    return x if x.dtype == dtype else _unless_empty(CastNode((x,), x.shape, dtype))
 
 
 def bitcast(x: Node, dtype: DType) -> Node:
     if x.dtype.itemsize != dtype.itemsize or BOOL in (x.dtype, dtype):
         raise Invalid(f"cannot read the bits of {x} as {dtype}")
-    return x if x.dtype == dtype else _node(Op.BITCAST, [x], x.shape, dtype)
+    return x if x.dtype == dtype else _unless_empty(BitcastNode((x,), x.shape, dtype))
 
 
 def _without_ones(shape: Shape) -> Shape:
@@ -113,33 +133,35 @@ def reshape(x: Node, shape: Sequence[Size]) -> Node:
     new = _checked(shape)
     if product(new) != x.size:
         raise Invalid(f"cannot reshape {x} to {list(new)}")
-    if x.op is Op.CONSTANT:
-        return constant(x.detail, x.dtype, new)
+    if isinstance(x, ConstantNode):
+        return constant(x.number, x.dtype, new)
     if same_shape(new, x.shape):
         return x
     if x.op in (Op.VIEW, Op.INDEX) and same_shape(_without_ones(new), _without_ones(x.shape)):
         kept = (i for i in axes(new) if not same(i, 0))
         return view(x, new, [0 if same(size, 1) else next(kept) for size in x.shape])
     source = x.operands[0] if x.op is Op.RESHAPE else x
-    return source if same_shape(new, source.shape) else _node(Op.RESHAPE, [source], new, x.dtype)
+    if same_shape(new, source.shape):
+        return source
+    return _unless_empty(ReshapeNode((source,), new, x.dtype))
 
 
 def view(x: Node, shape: Sequence[Size], coordinates: Sequence[Size]) -> Node:
     """Elements of `x` at coordinates over `axes(shape)`. They must lie within `x`."""
     new = _checked(shape)
-    if x.op is Op.CONSTANT or is_empty(new):
-        return constant(x.detail if x.op is Op.CONSTANT else 0, x.dtype, new)
-    if x.op is Op.INDEX:
-        return index(new, at([x.detail], x.shape, coordinates)[0])
+    if isinstance(x, ConstantNode) or is_empty(new):
+        return constant(x.number if isinstance(x, ConstantNode) else 0, x.dtype, new)
+    if isinstance(x, IndexNode):
+        return index(new, at([x.position], x.shape, coordinates)[0])
     if x.op is Op.CAST and x.operands[0].op is Op.INDEX:
         return cast(view(x.operands[0], new, coordinates), x.dtype)
     if x.op is Op.RESHAPE and (source := x.operands[0]).op is Op.VIEW and splits(source, x):
         return view(source, new, unravel(ravel(coordinates, x.shape), source.shape))
-    if x.op is Op.VIEW:
-        return view(x.operands[0], new, at(x.detail, x.shape, coordinates))
+    if isinstance(x, ViewNode):
+        return view(x.operands[0], new, at(x.coordinates, x.shape, coordinates))
     if same(product(new), x.size) and same(ravel(coordinates, x.shape), ravel(axes(new), new)):
         return reshape(x, new)
-    return Node(Op.VIEW, (x,), new, x.dtype, tuple(coordinates))
+    return ViewNode((x,), new, x.dtype, tuple(coordinates))
 
 
 def splits(source: Node, reshaped: Node) -> bool:
@@ -152,14 +174,15 @@ def known_scalar(x: Node) -> Size | None:
     """The integer that every element of a node equals, if compiling can tell."""
     if x.dtype not in dtypes.INTEGERS:
         return None
-    if x.op is Op.CONSTANT:
-        return int(x.detail)
+    if isinstance(x, ConstantNode):
+        return int(x.number.item())
     if x.op is Op.CAST and x.operands[0].op in (Op.INDEX, Op.CAST):
         wide = known_scalar(x.operands[0])
         return wide if wide is not None and fits(wide, x.dtype) else None
-    if x.op is Op.INDEX and all(isinstance(a, Turn) or not a.varies for a in leaves(x.detail)):
-        size: Size = x.detail
-        return size
+    if isinstance(x, IndexNode) and all(
+        isinstance(a, Turn) or not a.varies for a in leaves(x.position)
+    ):
+        return x.position
     return None
 
 
@@ -171,7 +194,7 @@ def take(x: Node, indices: Node, axis: int) -> Node:
     if (chosen := known_scalar(indices)) is not None and not is_empty(shape):
         to, nearest = axes(shape), least(greatest(chosen, 0), x.shape[axis] - 1)
         return view(x, shape, [*to[:axis], nearest, *to[axis + indices.rank :]])
-    return _node(Op.TAKE, [x, cast(indices, dtypes.INT64)], shape, x.dtype, axis)
+    return _unless_empty(TakeNode((x, cast(indices, dtypes.INT64)), shape, x.dtype, axis))
 
 
 def concat(pieces: Sequence[Node], axis: int) -> Node:
@@ -185,7 +208,7 @@ def concat(pieces: Sequence[Node], axis: int) -> Node:
     if len(filled) == 1:
         return filled[0]
     shape = (*before, sum(x.shape[axis] for x in filled), *after)
-    return _node(Op.CONCAT, filled, shape, first.dtype, axis)
+    return _unless_empty(ConcatNode(tuple(filled), shape, first.dtype, axis))
 
 
 def neutral(function: str, dtype: DType) -> Any:
@@ -204,8 +227,8 @@ def reduce(x: Node, function: str, over: Sequence[int]) -> Node:
     if all(same(x.shape[axis], 1) for axis in over):
         return reshape(x, shape)
     wide = cast(x, dtypes.computed_in(x.dtype))
-    detail = (function, tuple(sorted(set(over))))
-    return cast(Node(Op.REDUCE, (wide,), shape, wide.dtype, detail), x.dtype)
+    ascending = tuple(sorted(set(over)))
+    return cast(ReduceNode((wide,), shape, wide.dtype, function, ascending), x.dtype)
 
 
 def scatter(x: Node, indices: Node, rows: Node, function: str) -> Node:
@@ -222,8 +245,8 @@ def scatter(x: Node, indices: Node, rows: Node, function: str) -> Node:
     if is_empty(rows.shape):
         return x
     wide = dtypes.computed_in(x.dtype)
-    operands = [cast(x, wide), cast(indices, dtypes.INT64), cast(rows, wide)]
-    return cast(_node(Op.SCATTER, operands, x.shape, wide, function), x.dtype)
+    operands = (cast(x, wide), cast(indices, dtypes.INT64), cast(rows, wide))
+    return cast(_unless_empty(ScatterNode(operands, x.shape, wide, function)), x.dtype)
 
 
 def scan(x: Node, function: str, axis: int) -> Node:
@@ -236,16 +259,17 @@ def scan(x: Node, function: str, axis: int) -> Node:
     if function == "add" and _is_level(x, position):  # Keras makes a causal mask this way
         counts = cast(index(x.shape, position + 1), wide.dtype)
         return cast(apply("multiply", [wide, counts]), x.dtype)
-    return cast(Node(Op.SCAN, (wide,), x.shape, wide.dtype, (function, axis)), x.dtype)
+    return cast(ScanNode((wide,), x.shape, wide.dtype, function, axis), x.dtype)
 
 
 def _is_level(x: Node, position: Size) -> bool:
     """Whether the elements are plainly the same all along an axis."""
     while x.op is Op.CAST:
         x = x.operands[0]
-    if x.op not in (Op.INDEX, Op.VIEW):
+    if not isinstance(x, (IndexNode, ViewNode)):
         return x.op is Op.CONSTANT
-    used = {atom for i in ([x.detail] if x.op is Op.INDEX else x.detail) for atom in leaves(i)}
+    sizes = [x.position] if isinstance(x, IndexNode) else x.coordinates
+    used = {atom for i in sizes for atom in leaves(i)}
     return used.isdisjoint(leaves(position))
 
 
@@ -260,13 +284,14 @@ def sort(keys: Node, count: Size) -> Node:
     shape, dtype = (*keys.shape[:-1], count), position_type(keys.shape[-1])
     if same(keys.shape[-1], 1):
         return constant(0, dtype, shape)
-    return _node(Op.SORT, [keys], shape, dtype)
+    return _unless_empty(SortNode((keys,), shape, dtype))
 
 
 def mix(x: Node, matrix: Array, over: tuple[int, int], purpose: str = "") -> Node:
     """A small constant matrix applied along two axes. Nodes of unlike purposes are never merged."""
     shape = tuple(len(matrix) if axis in over else size for axis, size in enumerate(x.shape))
-    return _node(Op.MIX, [x], shape, x.dtype, (tuple(map(tuple, matrix.tolist())), over, purpose))
+    rows = tuple(map(tuple, matrix.tolist()))
+    return _unless_empty(MixNode((x,), shape, x.dtype, rows, over, purpose))
 
 
 def contract(a: Node, b: Node, is_masked: bool = False) -> Node:
@@ -281,4 +306,5 @@ def contract(a: Node, b: Node, is_masked: bool = False) -> Node:
     shape, wide = (*a.shape[:2], b.shape[2]), dtypes.computed_in(a.dtype)
     if a.shape[2] == 0:
         return constant(0, a.dtype, shape)
-    return cast(_node(Op.CONTRACT, [cast(a, wide), cast(b, wide)], shape, wide, is_masked), a.dtype)
+    operands = (cast(a, wide), cast(b, wide))
+    return cast(_unless_empty(ContractNode(operands, shape, wide, is_masked)), a.dtype)

@@ -10,8 +10,31 @@ import numpy as np
 from anygpu.ir.build import REPLACERS
 from anygpu.ir.dtypes import INTEGERS, Array, DType
 from anygpu.ir.functions import FUNCTIONS
-from anygpu.ir.graph import Graph, Node, Op, in_order
-from anygpu.ir.loops import Loop, at_iteration
+from anygpu.ir.graph import (
+    ApplyNode,
+    BitcastNode,
+    CastNode,
+    ConcatNode,
+    ConstantNode,
+    ContractNode,
+    Graph,
+    IndexNode,
+    LiteralNode,
+    MixNode,
+    Node,
+    Op,
+    ParameterNode,
+    ReduceNode,
+    ReshapeNode,
+    ResultNode,
+    ScanNode,
+    ScatterNode,
+    SortNode,
+    TakeNode,
+    ViewNode,
+    in_order,
+)
+from anygpu.ir.loops import Loop, LoopNode, at_iteration
 from anygpu.ir.ranges import fits, wrapped
 from anygpu.ir.sizes import Axis, Expr, Size, Turn, Undecided, fold, leaves
 
@@ -71,59 +94,60 @@ def _on_grid(position: Size, shape: Sequence[int]) -> Any:
 
     def leaf(atom: Any) -> Any:
         if isinstance(atom, Turn):
-            raise Undecided("the elements differ from one step of a loop to the next")
+            raise Undecided("the elements differ from one iteration of a loop to the next")
         return grid[int(atom.name[1:])] if isinstance(atom, Axis) else int(atom.expr())
 
     return np.broadcast_to(fold(position, leaf, _CALLS), shape)
 
 
 def _compute(node: Node, operands: list[Any]) -> Any:
-    shape, detail = [int(size) for size in node.shape], node.detail
-    match node.op:
-        case Op.CONSTANT:
-            return detail
-        case Op.LITERAL:
-            return np.array(detail, dtype=object).reshape(shape)
-        case Op.INDEX:
-            if any(type(atom) is Axis for atom in leaves(detail)):
-                return _on_grid(detail, shape)
-            return np.array(detail, dtype=object)
-        case Op.APPLY:
-            if detail not in _ON_SIZES:
+    shape = [int(size) for size in node.shape]
+    match node:
+        case ConstantNode():
+            return node.number
+        case LiteralNode():
+            return np.array(node.elements, dtype=object).reshape(shape)
+        case IndexNode():
+            if any(type(atom) is Axis for atom in leaves(node.position)):
+                return _on_grid(node.position, shape)
+            return np.array(node.position, dtype=object)
+        case ApplyNode():
+            if node.function not in _ON_SIZES:
                 operands = [x.astype(y.dtype) for x, y in zip(operands, node.operands, strict=True)]
-            return FUNCTIONS[detail].reference(*map(np.atleast_1d, operands)).reshape(shape)
-        case Op.CAST:
+            return FUNCTIONS[node.function].reference(*map(np.atleast_1d, operands)).reshape(shape)
+        case CastNode():
             return operands[0]
-        case Op.BITCAST:
+        case BitcastNode():
             return operands[0].astype(node.operands[0].dtype).view(node.dtype)
-        case Op.RESHAPE:
+        case ReshapeNode():
             return operands[0].reshape(shape)
-        case Op.VIEW:
-            return operands[0][tuple(_on_grid(position, shape) for position in detail)]
-        case Op.TAKE:
-            return np.take(operands[0], operands[1].astype(np.int64), detail, mode="clip")
-        case Op.CONCAT:
-            return np.concatenate(operands, detail)
-        case Op.REDUCE:
-            return getattr(np, detail[0]).reduce(operands[0], axis=detail[1])
-        case Op.CONTRACT:
+        case ViewNode():
+            return operands[0][tuple(_on_grid(position, shape) for position in node.coordinates)]
+        case TakeNode():
+            return np.take(operands[0], operands[1].astype(np.int64), node.axis, mode="clip")
+        case ConcatNode():
+            return np.concatenate(operands, node.axis)
+        case ReduceNode():
+            return getattr(np, node.function).reduce(operands[0], axis=node.axes)
+        case ContractNode():
             return operands[0] @ operands[1]
-        case Op.MIX:
+        case MixNode():
             x = operands[0]
-            for axis in detail[1]:
-                x = np.moveaxis(np.tensordot(detail[0], x, (1, axis)), 0, axis)
+            for axis in node.axes:
+                x = np.moveaxis(np.tensordot(node.matrix, x, (1, axis)), 0, axis)
             return x
-        case Op.SCATTER:
-            return _scatter(operands[0], operands[1], operands[2], detail)
-        case Op.SCAN:
-            return getattr(np, detail[0]).accumulate(operands[0], detail[1])
-        case Op.SORT:
+        case ScatterNode():
+            return _scatter(operands[0], operands[1], operands[2], node.function)
+        case ScanNode():
+            return getattr(np, node.function).accumulate(operands[0], node.axis)
+        case SortNode():
             return np.argsort(operands[0], kind="stable")[..., : shape[-1]]
-        case Op.LOOP:
-            return _run_loop(detail, operands)
-        case Op.RESULT:
-            return operands[0][detail]
-    raise LookupError(f"parameter {detail} has no value")
+        case LoopNode():
+            return _run_loop(node.loop, operands)
+        case ResultNode():
+            return operands[0][node.index]
+    assert isinstance(node, ParameterNode)
+    raise LookupError(f"parameter {node.name} has no value")
 
 
 def _scatter(x: Array, indices: Array, rows: Array, function: str) -> Array:
@@ -138,8 +162,8 @@ def _scatter(x: Array, indices: Array, rows: Array, function: str) -> Array:
 def _run_loop(loop: Loop, operands: list[Array]) -> list[Array]:
     state, invariants = operands[: loop.carried], operands[loop.carried :]
     emitted = []
-    for step in range(loop.trip_count):
-        results = run(at_iteration(loop.body, loop.iteration, step), [*state, *invariants])
+    for number in range(loop.trip_count):
+        results = run(at_iteration(loop.body, loop.iteration, number), [*state, *invariants])
         state = results[: loop.carried]
         emitted.append(results[loop.carried :])
     return [*state, *map(np.stack, zip(*emitted, strict=True))]

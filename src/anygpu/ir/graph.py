@@ -5,11 +5,13 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import ClassVar
+
+import numpy as np
 
 from anygpu.ir import origins
 from anygpu.ir.dtypes import DType
-from anygpu.ir.sizes import Shape, Size, product
+from anygpu.ir.sizes import Expr, Shape, Size, product
 
 
 class Invalid(ValueError):
@@ -17,37 +19,42 @@ class Invalid(ValueError):
 
 
 class Op(enum.Enum):
-    """The primitives. The comment on each says what `Node.detail` holds."""
+    """The primitives. Each has a subclass of `Node`, with its attributes."""
 
-    PARAMETER = enum.auto()  # a name
-    CONSTANT = enum.auto()  # the NumPy scalar that every element equals
-    LITERAL = enum.auto()  # the elements as a flat tuple; integers may be symbolic
-    INDEX = enum.auto()  # each element's value, as a size over `axes(shape)`
-    APPLY = enum.auto()  # the name of a function in `functions.FUNCTIONS`
+    PARAMETER = enum.auto()
+    CONSTANT = enum.auto()
+    LITERAL = enum.auto()
+    INDEX = enum.auto()
+    APPLY = enum.auto()
     CAST = enum.auto()
     BITCAST = enum.auto()
     RESHAPE = enum.auto()
-    VIEW = enum.auto()  # the operand's coordinates, as sizes over `axes(shape)`
-    TAKE = enum.auto()  # the axis of the first operand that the second one indexes
-    CONCAT = enum.auto()  # the axis
-    REDUCE = enum.auto()  # (function, axes)
-    CONTRACT = enum.auto()  # [batch, m, k] times [batch, k, n]; see `build.contract`
-    MIX = enum.auto()  # (matrix, axes, purpose); see `build.mix`
-    SCATTER = enum.auto()  # the function that combines rows; see `build.scatter`
-    SCAN = enum.auto()  # (function, axis); see `build.scan`
-    SORT = enum.auto()  # see `build.sort`
-    LOOP = enum.auto()  # a `loops.Loop`; only RESULT reads it
-    RESULT = enum.auto()  # which result of the loop
+    VIEW = enum.auto()
+    TAKE = enum.auto()
+    CONCAT = enum.auto()
+    REDUCE = enum.auto()
+    CONTRACT = enum.auto()
+    MIX = enum.auto()
+    SCATTER = enum.auto()
+    SCAN = enum.auto()
+    SORT = enum.auto()
+    LOOP = enum.auto()
+    RESULT = enum.auto()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    op: Op
+    op: ClassVar[Op]
     operands: tuple[Node, ...]
     shape: Shape
     dtype: DType
-    detail: Any = None
-    origin: int | None = field(default_factory=origins.current.get)
+    origin: int | None = field(default_factory=origins.current.get, kw_only=True)
+
+    @property
+    def attributes(self) -> tuple[object, ...]:
+        """The fields that the primitive's class adds, for code that treats all of them alike."""
+        names: tuple[str, ...] = self.__match_args__
+        return tuple([getattr(self, name) for name in names[3:]])
 
     @property
     def rank(self) -> int:
@@ -59,6 +66,143 @@ class Node:
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ParameterNode(Node):
+    op = Op.PARAMETER
+    name: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ConstantNode(Node):
+    op = Op.CONSTANT
+    number: np.generic  # that every element equals
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LiteralNode(Node):
+    op = Op.LITERAL
+    elements: tuple[float | Expr, ...]  # flattened; integers may be symbolic
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class IndexNode(Node):
+    op = Op.INDEX
+    position: Size  # each element's value, over `axes(shape)`
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ApplyNode(Node):
+    op = Op.APPLY
+    function: str  # in `functions.FUNCTIONS`
+
+
+class CastNode(Node):
+    op = Op.CAST
+
+
+class BitcastNode(Node):
+    op = Op.BITCAST
+
+
+class ReshapeNode(Node):
+    op = Op.RESHAPE
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ViewNode(Node):
+    op = Op.VIEW
+    coordinates: Shape  # in the operand, over `axes(shape)`
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TakeNode(Node):
+    op = Op.TAKE
+    axis: int  # of the first operand, which the second one indexes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ConcatNode(Node):
+    op = Op.CONCAT
+    axis: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ReduceNode(Node):
+    op = Op.REDUCE
+    function: str
+    axes: tuple[int, ...]  # ascending
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ContractNode(Node):
+    """[batch, m, k] times [batch, k, n]; see `build.contract`."""
+
+    op = Op.CONTRACT
+    is_masked: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MixNode(Node):
+    """See `build.mix`."""
+
+    op = Op.MIX
+    matrix: tuple[tuple[float, ...], ...]
+    axes: tuple[int, int]
+    purpose: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScatterNode(Node):
+    """See `build.scatter`."""
+
+    op = Op.SCATTER
+    function: str  # that combines rows
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScanNode(Node):
+    """See `build.scan`."""
+
+    op = Op.SCAN
+    function: str
+    axis: int
+
+
+class SortNode(Node):
+    """See `build.sort`."""
+
+    op = Op.SORT
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ResultNode(Node):
+    """Its operand is a `loops.LoopNode`, which nothing else reads."""
+
+    op = Op.RESULT
+    index: int  # among the loop's results
+
+
+def function_of(node: Node) -> str | None:
+    """The element-wise function that a node applies, if it applies one."""
+    return node.function if isinstance(node, ApplyNode) else None
+
+
+def sizes_in(node: Node) -> Shape:
+    """The attributes that may depend on symbols, or on a loop's iteration."""
+    match node:
+        case IndexNode():
+            return (node.position,)
+        case ViewNode():
+            return node.coordinates
+        case LiteralNode():
+            return tuple(x for x in node.elements if isinstance(x, Expr))
+    return ()
+
+
+def is_zero(node: Node) -> bool:
+    return isinstance(node, ConstantNode) and not node.number
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,18 @@ from dataclasses import dataclass, replace
 
 from anygpu.ir import build
 from anygpu.ir.dtypes import INT64
-from anygpu.ir.graph import Graph, Invalid, Node, Op, in_order
+from anygpu.ir.graph import (
+    Graph,
+    IndexNode,
+    Invalid,
+    LiteralNode,
+    Node,
+    Op,
+    ResultNode,
+    ViewNode,
+    in_order,
+    sizes_in,
+)
 from anygpu.ir.sizes import Expr, Size, Turn, as_factor, substitute
 from anygpu.ir.stacking import Stacker
 from anygpu.ir.value import Value
@@ -44,6 +55,12 @@ class Loop:
     saves_memory: bool = False  # its iterations are slices of something too large to keep
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class LoopNode(Node):
+    op = Op.LOOP
+    loop: Loop
+
+
 @dataclass(frozen=True)
 class OpenLoop:
     """A loop whose body reads outer nodes directly. Passes work on this form."""
@@ -56,8 +73,8 @@ class OpenLoop:
     emitted: Sequence[Node]
 
     @staticmethod
-    def of(node: Node) -> OpenLoop:
-        loop: Loop = node.detail
+    def of(node: LoopNode) -> OpenLoop:
+        loop = node.loop
         count, parameters = loop.carried, loop.body.parameters
         outer = dict(zip(parameters[count:], node.operands[count:], strict=True))
         outputs = loop.body.rewrite(lambda x: outer.get(x) or _composed(x)).outputs
@@ -98,13 +115,13 @@ class OpenLoop:
                 inner[node] = replace(node, operands=tuple(map(seen_inside, node.operands)))
         outputs = tuple(map(seen_inside, [*self.following, *kept]))
         body = Graph((*self.state, *outer.values()), outputs)
-        detail = Loop(
+        closed = Loop(
             body, self.trip_count, len(self.state), self.iteration, saves_memory=saves_memory
         )
-        loop = Node(Op.LOOP, (*self.first, *outer), (), INT64, detail)
-        last = [Node(Op.RESULT, (loop,), x.shape, x.dtype, k) for k, x in enumerate(self.state)]
+        loop = LoopNode((*self.first, *outer), (), INT64, closed)
+        last = [ResultNode((loop,), x.shape, x.dtype, k) for k, x in enumerate(self.state)]
         stacks = {
-            x: Node(Op.RESULT, (loop,), (self.trip_count, *x.shape), x.dtype, k)
+            x: ResultNode((loop,), (self.trip_count, *x.shape), x.dtype, k)
             for k, x in enumerate(kept, len(last))
         }
         return [
@@ -155,7 +172,7 @@ def weights_of(graph: Graph) -> set[Node]:
     """The matrices among the graph's parameters that a loop multiplies by at every iteration."""
     factors = []
     for node in graph.nodes():
-        if node.op is Op.LOOP:
+        if isinstance(node, LoopNode):
             opened = OpenLoop.of(node)
             inside = opened.inside()
             products = (x for x in inside if x.op is Op.CONTRACT)
@@ -166,7 +183,9 @@ def weights_of(graph: Graph) -> set[Node]:
 
 def _composed(node: Node) -> Node:
     """A view of what was an invariant joins the views behind that."""
-    return build.view(node.operands[0], node.shape, node.detail) if node.op is Op.VIEW else node
+    if isinstance(node, ViewNode):
+        return build.view(node.operands[0], node.shape, node.coordinates)
+    return node
 
 
 def dependents(
@@ -183,31 +202,31 @@ def dependents(
 
 
 def uses_iteration(node: Node, iteration: Turn) -> bool:
-    if node.op is Op.LOOP:  # loops that follow each other may have the same iteration
-        is_own = node.detail.iteration == iteration
-        return not is_own and any(uses_iteration(x, iteration) for x in node.detail.body.nodes())
-    if node.op not in (Op.VIEW, Op.LITERAL, Op.INDEX):
-        return False
-    listed = [node.detail] if node.op is Op.INDEX else node.detail
-    return any(isinstance(x, Expr) and iteration.key in x.key for x in listed)
+    if isinstance(node, LoopNode):  # loops that follow each other may have the same iteration
+        is_own = node.loop.iteration == iteration
+        return not is_own and any(uses_iteration(x, iteration) for x in node.loop.body.nodes())
+    return any(isinstance(x, Expr) and iteration.key in x.key for x in sizes_in(node))
 
 
 def at_iteration(body: Graph, iteration: Turn, value: Size) -> Graph:
     """The body with `value` in place of its iteration."""
 
-    def fixed(x: Size) -> Size:
+    def moved(x: Size) -> Size:
         return substitute(x, {iteration: value})
 
     def rule(node: Node) -> Node:
         if not uses_iteration(node, iteration):
             return node
-        if node.op is Op.LOOP:
-            inner = replace(
-                node.detail, body=at_iteration(node.detail.body, iteration, value), gate=None
-            )
-            return replace(node, detail=inner)
-        if node.op is Op.INDEX:
-            return build.index(node.shape, fixed(node.detail))
-        return replace(node, detail=tuple(map(fixed, node.detail)))
+        match node:
+            case LoopNode():
+                inner = at_iteration(node.loop.body, iteration, value)
+                return replace(node, loop=replace(node.loop, body=inner, gate=None))
+            case ViewNode():
+                return replace(node, coordinates=tuple(map(moved, node.coordinates)))
+            case LiteralNode():
+                elements = (moved(x) if isinstance(x, Expr) else x for x in node.elements)
+                return replace(node, elements=tuple(elements))
+        assert isinstance(node, IndexNode)
+        return build.index(node.shape, moved(node.position))
 
     return body.rewrite(rule)

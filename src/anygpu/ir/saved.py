@@ -6,15 +6,40 @@ Names end up in the text of kernels, so a file may hold only plain words.
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from anygpu.ir import build, dtypes
 from anygpu.ir.functions import FUNCTIONS
-from anygpu.ir.graph import Graph, Invalid, Node, Op, in_order
-from anygpu.ir.loops import Loop
-from anygpu.ir.sizes import Atom, Axis, Call, Expr, Scope, Size, Symbol, Turn, fold
+from anygpu.ir.graph import (
+    ApplyNode,
+    BitcastNode,
+    CastNode,
+    ConcatNode,
+    ConstantNode,
+    ContractNode,
+    Graph,
+    IndexNode,
+    Invalid,
+    LiteralNode,
+    MixNode,
+    Node,
+    Op,
+    ParameterNode,
+    ReduceNode,
+    ReshapeNode,
+    ResultNode,
+    ScanNode,
+    ScatterNode,
+    SortNode,
+    TakeNode,
+    ViewNode,
+    in_order,
+)
+from anygpu.ir.loops import Loop, LoopNode
+from anygpu.ir.sizes import Atom, Axis, Call, Expr, Scope, Shape, Size, Symbol, Turn, fold
 
 _TYPES = {dtype.name: dtype for dtype in dtypes.ALL}
 _CALLS = {"//": 2, "%": 2, "min": 2, "max": 2, "extent": 1}  # and their operands
@@ -59,7 +84,7 @@ class _Writer:
                     [numbers[operand] for operand in x.operands],
                     self.value(x.shape),
                     x.dtype.name,
-                    None if x.op is Op.PARAMETER else self.value(x.detail),
+                    self.attributes(x),
                 ]
                 for x in numbers
             ],
@@ -67,6 +92,11 @@ class _Writer:
             "outputs": [numbers[x] for x in graph.outputs],
             "updates": [[position, numbers[x]] for position, x in graph.updates.items()],
         }
+
+    def attributes(self, node: Node) -> Any:
+        """Null for none, a lone one as it is, and several as a list. Names are left out."""
+        listed = () if node.op is Op.PARAMETER else node.attributes
+        return self.value(listed[0] if len(listed) == 1 else listed or None)
 
     def value(self, x: Any) -> Any:
         if isinstance(x, np.generic):
@@ -112,10 +142,12 @@ class _Reader:
 
     def graph(self, data: Any) -> Graph:
         nodes: list[Node] = []
-        for op, operands, shape, dtype, detail in data["nodes"]:
-            detail = f"input{len(nodes)}" if Op[op] is Op.PARAMETER else self.value(detail)
-            sources, sizes = tuple(nodes[k] for k in operands), tuple(map(self.size, shape))
-            nodes.append(_checked(Node(Op[op], sources, sizes, _TYPES[dtype], detail)))
+        for op, operands, shape, dtype, attributes in data["nodes"]:
+            common = tuple(nodes[k] for k in operands), tuple(map(self.size, shape)), _TYPES[dtype]
+            is_parameter = Op[op] is Op.PARAMETER
+            nodes.append(
+                self.node(Op[op], common, f"input{len(nodes)}" if is_parameter else attributes)
+            )
         parameters, outputs = (tuple(nodes[k] for k in data[x]) for x in ("parameters", "outputs"))
         if {*parameters} != {x for x in nodes if x.op is Op.PARAMETER}:
             raise Invalid("its parameters are not those that it lists")
@@ -123,19 +155,59 @@ class _Reader:
         return Graph(parameters, outputs, {places[at]: nodes[k] for at, k in data["updates"]})
 
     def size(self, x: Any) -> Any:
-        return self._sizes[x["size"]] if isinstance(x, dict) else _whole(x)
+        return self._sizes[x["size"]] if _is_size(x) else _whole(x)
 
-    def value(self, x: Any) -> Any:
-        match x:
-            case list():
-                return tuple(map(self.value, x))
-            case {"scalar": [dtype, text]}:
-                return np.frombuffer(bytes.fromhex(text), _TYPES[dtype])[0]
-            case {"loop": [body, steps, carried, ["turn", *_] as turn]}:
-                return Loop(self.graph(body), self.size(steps), _whole(carried), self.atom(turn))
-            case dict():
-                return self.size(x)
-        return _word(x) if isinstance(x, str) else x
+    def node(self, op: Op, common: tuple[tuple[Node, ...], Shape, dtypes.DType], data: Any) -> Node:
+        match op, data:
+            case Op.PARAMETER, name:
+                return ParameterNode(*common, name)
+            case Op.CONSTANT, dict():
+                return ConstantNode(*common, _scalar(data))
+            case Op.LITERAL, list():
+                return LiteralNode(*common, tuple(map(self.element, data)))
+            case Op.INDEX, position:
+                return IndexNode(*common, self.size(position))
+            case Op.APPLY, function:
+                return ApplyNode(*common, _known("function", function, FUNCTIONS))
+            case Op.CAST, None:
+                return CastNode(*common)
+            case Op.BITCAST, None:
+                return BitcastNode(*common)
+            case Op.RESHAPE, None:
+                return ReshapeNode(*common)
+            case Op.VIEW, list():
+                return ViewNode(*common, tuple(map(self.size, data)))
+            case Op.TAKE, axis:
+                return TakeNode(*common, _whole(axis))
+            case Op.CONCAT, axis:
+                return ConcatNode(*common, _whole(axis))
+            case Op.REDUCE, [function, axes]:
+                function = _known("reduction", function, build.REDUCERS)
+                return ReduceNode(*common, function, tuple(map(_whole, axes)))
+            case Op.CONTRACT, bool(is_masked):
+                return ContractNode(*common, is_masked)
+            case Op.MIX, [rows, [first, second], purpose]:
+                matrix = tuple(tuple(map(_number, row)) for row in rows)
+                return MixNode(*common, matrix, (_whole(first), _whole(second)), _word(purpose))
+            case Op.SCATTER, function:
+                known = (*build.REDUCERS, *build.REPLACERS)
+                return ScatterNode(*common, _known("scatter", function, known))
+            case Op.SCAN, [function, axis]:
+                function = _known("scan", function, (*build.REDUCERS, "logaddexp"))
+                return ScanNode(*common, function, _whole(axis))
+            case Op.SORT, None:
+                return SortNode(*common)
+            case Op.LOOP, {"loop": [body, count, carried, ["turn", *_] as iteration]}:
+                loop = Loop(
+                    self.graph(body), self.size(count), _whole(carried), self.atom(iteration)
+                )
+                return LoopNode(*common, loop)
+            case Op.RESULT, index:
+                return ResultNode(*common, _whole(index))
+        raise Invalid(f"it is malformed (the attributes of a {op.name} node)")
+
+    def element(self, x: Any) -> float | Expr:
+        return self._sizes[x["size"]] if _is_size(x) else _number(x)
 
     def atom(self, data: Any) -> Any:
         kind, *rest = data
@@ -153,18 +225,35 @@ def _simplified(size: Size, examples: dict[Atom, Size]) -> Size:
     return result
 
 
-def _checked(node: Node) -> Node:
-    if node.op is Op.APPLY and node.detail not in FUNCTIONS:
-        raise Invalid(f"this release has no function {node.detail!r}")
-    if node.op is Op.REDUCE and node.detail[0] not in build.REDUCERS:
-        raise Invalid(f"this release has no reduction {node.detail[0]!r}")
-    return node
+def _known(kind: str, name: str, names: Collection[str]) -> str:
+    if _word(name) not in names:
+        raise Invalid(f"this release has no {kind} {name!r}")
+    return name
+
+
+def _is_size(x: Any) -> bool:
+    return isinstance(x, dict) and "size" in x
+
+
+def _scalar(x: Any) -> np.generic:
+    dtype, text = x["scalar"]
+    scalar: np.generic = np.frombuffer(bytes.fromhex(text), _TYPES[dtype])[0]
+    return scalar
+
+
+def _number(x: Any) -> float:
+    """Python's or NumPy's."""
+    x = _scalar(x).item() if isinstance(x, dict) else x
+    if not isinstance(x, (int, float)):
+        raise Invalid(f"{x!r} is not a number")
+    return x
 
 
 def _whole(x: Any) -> int:
-    if type(x) is not int:
-        raise Invalid(f"{x!r} is not a whole number")
-    return x
+    number = _number(x) if isinstance(x, dict) else x
+    if type(number) is not int:
+        raise Invalid(f"{number!r} is not a whole number")
+    return number
 
 
 def _word(text: str) -> str:

@@ -3,12 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from anygpu.ir import build
 from anygpu.ir.compose import iota, matmul
-from anygpu.ir.graph import Node, Op, in_order
+from anygpu.ir.graph import (
+    CastNode,
+    ConcatNode,
+    ContractNode,
+    IndexNode,
+    LiteralNode,
+    Node,
+    Op,
+    ReduceNode,
+    ReshapeNode,
+    ScanNode,
+    TakeNode,
+    ViewNode,
+    in_order,
+)
 from anygpu.ir.positions import at, axes
-from anygpu.ir.sizes import Size, Turn, substitute
+from anygpu.ir.sizes import Expr, Size, Turn, substitute
 from anygpu.ir.value import Value
 
 
@@ -49,38 +64,39 @@ class Stacker:
                 substitute(x, {self._iteration: position}) for x in at(positions, node.shape, rest)
             ]
 
-        match node.op:
-            case Op.INDEX:
-                return build.index(shape, moved(node.detail)[0])
-            case Op.LITERAL:
-                columns = [build.index((self.trip_count, 1), x) for x in moved(*node.detail)]
+        match node:
+            case IndexNode():
+                return build.index(shape, moved(node.position)[0])
+            case LiteralNode():
+                sizes = (x if isinstance(x, Expr) else int(x) for x in node.elements)
+                columns = [build.index((self.trip_count, 1), x) for x in moved(*sizes)]
                 return build.cast(build.reshape(build.concat(columns, 1), shape), node.dtype)
-            case Op.VIEW if operands[0] not in self.inside:
-                return build.view(operands[0], shape, moved(*node.detail))
-            case Op.TAKE:
+            case ViewNode() if operands[0] not in self.inside:
+                return build.view(operands[0], shape, moved(*node.coordinates))
+            case TakeNode():
                 return self._taken(node)
-            case Op.CONTRACT:
+            case ContractNode():
                 a, b = (Value(self.stack(x) if x in self.inside else x) for x in operands)
                 return matmul(a, b).node
         stacks = tuple(map(self.stack, operands))
-        match node.op:
-            case Op.VIEW:
-                return build.view(stacks[0], shape, [position, *moved(*node.detail)])
-            case Op.RESHAPE:
+        match node:
+            case ViewNode():
+                return build.view(stacks[0], shape, [position, *moved(*node.coordinates)])
+            case ReshapeNode():
                 return build.reshape(stacks[0], shape)
-            case Op.CAST:
+            case CastNode():
                 return build.cast(stacks[0], node.dtype)
-            case Op.CONCAT:
-                return build.concat(stacks, node.detail + 1)
-            case Op.REDUCE:
-                return build.reduce(stacks[0], node.detail[0], [k + 1 for k in node.detail[1]])
-            case Op.SCAN:
-                return build.scan(stacks[0], node.detail[0], node.detail[1] + 1)
+            case ConcatNode():
+                return build.concat(stacks, node.axis + 1)
+            case ReduceNode():
+                return build.reduce(stacks[0], node.function, [k + 1 for k in node.axes])
+            case ScanNode():
+                return build.scan(stacks[0], node.function, node.axis + 1)
         assert node.op in (Op.APPLY, Op.BITCAST, Op.SORT), f"{node.op} cannot be stacked"
-        return Node(node.op, stacks, shape, node.dtype, node.detail)
+        return replace(node, operands=stacks, shape=shape)
 
-    def _taken(self, node: Node) -> Node:
-        (x, _), axis, indices = node.operands, node.detail, Value(self.stack(node.operands[1]))
+    def _taken(self, node: TakeNode) -> Node:
+        (x, _), axis, indices = node.operands, node.axis, Value(self.stack(node.operands[1]))
         table, before = Value(x), range(1, axis + 1)
         if x in self.inside:  # the iterations join the indexed axis
             extent = x.shape[axis]

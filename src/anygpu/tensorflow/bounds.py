@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from anygpu.ir.build import known_scalar
 from anygpu.ir.compose import maximum, minimum
 from anygpu.ir.dtypes import INT32, INT64, UINT8
-from anygpu.ir.graph import Node, Op
-from anygpu.ir.sizes import Size
+from anygpu.ir.graph import LiteralNode, Node, Op
+from anygpu.ir.sizes import Expr, Size
 from anygpu.ir.value import Value
 from anygpu.runtime.binding import Sizes, Slot
 from anygpu.runtime.native import lib
@@ -53,10 +53,11 @@ def bounded(x: Value, limit: Size, name: str) -> Value:
     while source.op is Op.RESHAPE or (source.op is Op.CAST and source.dtype == INT64):
         source = source.operands[0]
     uniform = known_scalar(source)
-    if source.op is Op.LITERAL or uniform is not None:
-        for k, element in enumerate(source.detail if uniform is None else [uniform]):
+    known = source.elements if isinstance(source, LiteralNode) else ()
+    if elements := known if uniform is None else (uniform,):
+        for k, element in enumerate(elements):
             problem = f"{name}[{k}] is {element}, but must be from 0 to {limit}"
-            require(0 <= element <= limit, problem)
+            require(0 <= (element if isinstance(element, Expr) else int(element)) <= limit, problem)
         return x.cast(INT64)
     _collected.get([]).append(Bound(source, limit, name))
     return minimum(maximum(x.cast(INT64), 0), limit)

@@ -33,7 +33,7 @@ def zeros(*shape):
     return full(shape, 0, FLOAT32)
 
 
-# Each takes x [iterations, rows, features] and w [features, wide], and needs [rows, wide] at a time.
+# Each takes x [iterations, rows, features] and w [features, wide], and works on [rows, wide].
 def nearest(x, w):
     return loop(x.shape[0], [], lambda t, _: ([], [matmul(item(x, t), w).max(1)]))[1]
 
@@ -138,7 +138,7 @@ def own_bytes(program, value=hint):
 
 
 def trip_counts(graph):
-    loops = [x.detail for x in graph.nodes() if x.op is Op.LOOP]
+    loops = [x.loop for x in graph.nodes() if x.op is Op.LOOP]
     return [count for x in loops for count in (hint(x.trip_count), *trip_counts(x.body))]
 
 
@@ -225,8 +225,8 @@ def test_a_cell_is_split_only_for_a_very_long_sequence(profile, length, expected
 
 def test_a_masked_cell_keeps_its_shortcut_in_blocks():
     graph = optimize(sized(masked_cell, 100, 64, 16, 10_000), PROFILES["gfx803"])
-    (outer,) = (x.detail for x in graph.nodes() if x.op is Op.LOOP)
-    (inner,) = (x.detail for x in outer.body.nodes() if x.op is Op.LOOP)
+    (outer,) = (x.loop for x in graph.nodes() if x.op is Op.LOOP)
+    (inner,) = (x.loop for x in outer.body.nodes() if x.op is Op.LOOP)
     assert inner.gate is not None
 
 

@@ -86,7 +86,7 @@ def fused_loops(graph, device):
 
 
 def loops_in(graph, device):
-    return [x.detail for x in optimize(graph, device.profile).nodes() if x.op is Op.LOOP]
+    return [x.loop for x in optimize(graph, device.profile).nodes() if x.op is Op.LOOP]
 
 
 def column(flags, t):

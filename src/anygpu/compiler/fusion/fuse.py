@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from anygpu.compiler.fusion.inline import Memory
 from anygpu.compiler.fusion.order import Order
 from anygpu.compiler.fusion.stages import ALONE, FAMILIES, LARGE, Reads, find_stages, is_given
-from anygpu.ir.graph import Graph, Node, Op, in_order
+from anygpu.ir.graph import CastNode, Graph, Node, Op, ReduceNode, in_order
+from anygpu.ir.loops import LoopNode
 from anygpu.ir.sizes import Size, hint
 from anygpu.kernels.work import Buffer
 
@@ -27,14 +28,14 @@ class Fusion:
 
 
 def _copy(node: Node) -> Node:
-    return Node(Op.CAST, (node,), node.shape, node.dtype)
+    return CastNode((node,), node.shape, node.dtype)
 
 
 def fuse_body(
-    loop: Node, body: Graph, results: Sequence[Buffer], memory: Memory
+    node: LoopNode, body: Graph, results: Sequence[Buffer], memory: Memory
 ) -> tuple[Fusion, Memory]:
     """A body updates the loop's last state in place, and emits into a slice of each stack."""
-    count, iteration = loop.detail.carried, loop.detail.iteration.expr()
+    count, iteration = node.loop.carried, node.loop.iteration.expr()
     emitted = tuple(map(_copy, body.outputs[count:]))  # no phase reads back what is emitted
     fusion = fuse(
         Graph(body.parameters, emitted, dict(enumerate(body.outputs[:count]))),
@@ -45,7 +46,7 @@ def fuse_body(
         buffer: (result, 0 if k < count else iteration * buffer.count)
         for k, (buffer, result) in enumerate(zip(own, results, strict=True))
     }
-    return fusion, memory.within(loop, fusion.buffers, windows)
+    return fusion, memory.within(node, fusion.buffers, windows)
 
 
 def fuse(graph: Graph, joins_reductions: bool = True) -> Fusion:
@@ -130,8 +131,8 @@ def _merge(
 
     siblings: dict[object, list[Node]] = {}
     for node, reads in stages.items():
-        if joins_reductions and node.op is Op.REDUCE:
-            form = (node.detail, node.dtype, str(node.operands[0].shape))
+        if joins_reductions and isinstance(node, ReduceNode):
+            form = (node.function, node.axes, node.dtype, str(node.operands[0].shape))
             for source in (x for x in reads if hint(x.size) >= LARGE):
                 for earlier in siblings.setdefault((form, source), []):
                     is_free = home[earlier] != home[node] and order.are_unrelated(

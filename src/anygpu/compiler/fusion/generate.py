@@ -6,7 +6,17 @@ from collections.abc import Iterator, Sequence
 
 from anygpu.compiler.fusion.inline import Inliner, Memory
 from anygpu.compiler.loops.rows import in_row, row_of, width
-from anygpu.ir.graph import Node, Op
+from anygpu.ir.graph import (
+    ConcatNode,
+    ContractNode,
+    MixNode,
+    Node,
+    Op,
+    ReduceNode,
+    ScanNode,
+    ScatterNode,
+    SortNode,
+)
 from anygpu.ir.positions import axes, ravel, unravel
 from anygpu.ir.sizes import Axis, Shape, Size, as_factor, product, same
 from anygpu.kernels.profile import Profile
@@ -58,29 +68,29 @@ def _title(family: str, stores: Sequence[Store], *more: Element) -> str:
 def works_of(members: Sequence[Node], memory: Memory, rows: Size | None = None) -> list[Work]:
     """With `rows`, the work covers only the row `row_of(rows)`."""
     group = _Group(members, memory, rows)
-    match members[0].op:
-        case Op.CONCAT:
-            return list(group.pieces())
-        case Op.MIX:
-            return [group.mix()]
-        case Op.SCATTER:
-            return [group.scatter()]
-        case Op.SCAN:
-            return [group.scan()]
-        case Op.SORT:
-            return [group.sort()]
-        case Op.CONTRACT:
-            return [group.contraction()]
-        case Op.REDUCE:
-            return [group.reduction()]
+    match head := members[0]:
+        case ConcatNode():
+            return list(group.pieces(head))
+        case MixNode():
+            return [group.mix(head)]
+        case ScatterNode():
+            return [group.scatter(head)]
+        case ScanNode():
+            return [group.scan(head)]
+        case SortNode():
+            return [group.sort(head)]
+        case ContractNode():
+            return [group.contraction(head)]
+        case ReduceNode():
+            return [group.reduction(head)]
     return [group.map()]
 
 
 def phase_of(members: Sequence[Node], memory: Memory, rows: Shape) -> Phase | None:
     """A map or a reduction for one position in `rows`. None if it does not divide into them."""
-    group = _RowGroup(members, memory, rows)
+    group, head = _RowGroup(members, memory, rows), members[0]
     try:
-        return group.reduction() if members[0].op is Op.REDUCE else group.map()
+        return group.reduction(head) if isinstance(head, ReduceNode) else group.map()
     except CrossRowDependence:
         return None
 
@@ -99,7 +109,7 @@ def _finest_shape(node: Node) -> Shape:
 
 class _Group:
     def __init__(self, members: Sequence[Node], memory: Memory, rows: Size | None) -> None:
-        self.members, self.head, self.memory, self.rows = members, members[0], memory, rows
+        self.members, self.memory, self.rows = members, memory, rows
         self.inliner = Inliner(memory)
 
     def positions(self, shape: Shape) -> tuple[Size, tuple[Axis, ...]]:
@@ -131,8 +141,8 @@ class _Group:
         offset, loops = self.positions(max(map(_finest_shape, self.members), key=len))
         return Map(loops, self.stores(offset))
 
-    def pieces(self) -> Iterator[Map]:
-        head, start = self.head, list[Size]([0] * self.head.rank)
+    def pieces(self, head: ConcatNode) -> Iterator[Map]:
+        start = list[Size]([0] * head.rank)
         for piece in head.operands:
             offset, loops = self.positions(piece.shape)
             shifted = [
@@ -140,10 +150,10 @@ class _Group:
             ]
             place = self.memory.place(head, ravel(shifted, head.shape))
             yield Map(loops, (Store(*place, Inliner(self.memory).read(piece, offset)),))
-            start[head.detail] += piece.shape[head.detail]
+            start[head.axis] += piece.shape[head.axis]
 
-    def mix(self) -> Mix:
-        head, source, (matrix, over, _) = self.head, self.head.operands[0], self.head.detail
+    def mix(self, head: MixNode) -> Mix:
+        source, matrix, over = head.operands[0], head.matrix, head.axes
         rest = axes(tuple(1 if k in over else size for k, size in enumerate(head.shape)), "i")
 
         def at(*pair: int) -> list[Size]:
@@ -155,27 +165,27 @@ class _Group:
         offsets = tuple(start + ravel(at(i, j), head.shape) for i in outputs for j in outputs)
         return Mix(loops_of(rest), matrix, tile, target, offsets)
 
-    def scatter(self) -> Scatter:
-        head, (first, indices, rows) = self.head, self.head.operands
+    def scatter(self, head: ScatterNode) -> Scatter:
+        first, indices, rows = head.operands
         extents = (*head.shape, indices.size)
         i, j, k = (Axis(name, as_factor(size)) for name, size in zip("ijk", extents, strict=True))
         old, value = self.read(first, i.expr(), j.expr()), self.read(rows, k.expr(), j.expr())
         target, _ = self.memory.place(head, 0)
-        return Scatter(i, j, k, old, self.read(indices, k.expr()), value, head.detail, target)
+        return Scatter(i, j, k, old, self.read(indices, k.expr()), value, head.function, target)
 
-    def scan(self) -> Scan:
-        head, (function, axis), at = self.head, self.head.detail, axes(self.head.shape, "i")
+    def scan(self, head: ScanNode) -> Scan:
+        function, axis, at = head.function, head.axis, axes(head.shape, "i")
         outer, (along,), inner = map(loops_of, (at[:axis], at[axis : axis + 1], at[axis + 1 :]))
         target, _ = self.memory.place(head, 0)
         return Scan(outer, along, inner, function, self.read(head.operands[0], *at), target)
 
-    def sort(self) -> Sort:
-        head, at = self.head, axes(self.head.operands[0].shape, "i")
+    def sort(self, head: SortNode) -> Sort:
+        at = axes(head.operands[0].shape, "i")
         (*rows, along), (target, _) = loops_of(at), self.memory.place(head, 0)
         return Sort(tuple(rows), along, head.shape[-1], self.read(head.operands[0], *at), target)
 
-    def contraction(self) -> Contraction:
-        head, (a, b) = self.head, self.head.operands
+    def contraction(self, head: ContractNode) -> Contraction:
+        a, b = head.operands
         extents = (*head.shape, a.shape[2])
         loops = [Axis(name, as_factor(size)) for name, size in zip("gmnk", extents, strict=True)]
         batch, m, n, k = (0 if same(axis.extent, 1) else axis.expr() for axis in loops)
@@ -183,14 +193,14 @@ class _Group:
         left, right = self.read(a, batch, m, k), self.read(b, batch, k, n)
         stores = self.stores(ravel((batch, m, n), head.shape))
         return Contraction(
-            loops[0], loops[1], loops[2], loops[3], left, right, stores, bool(head.detail)
+            loops[0], loops[1], loops[2], loops[3], left, right, stores, head.is_masked
         )
 
-    def reduction(self) -> Reduction:
-        (function, over), source = self.head.detail, self.head.operands[0]
-        offset, loops = self.positions(self.head.shape)
+    def reduction(self, head: ReduceNode) -> Reduction:
+        function, over, source = head.function, head.axes, head.operands[0]
+        offset, loops = self.positions(head.shape)
         reduced = axes(tuple(source.shape[k] for k in over), "r")
-        inner, outer = iter(reduced), iter(unravel(offset, self.head.shape))
+        inner, outer = iter(reduced), iter(unravel(offset, head.shape))
         at = [next(inner if k in over else outer) for k in range(source.rank)]
         first, *others = (self.read(x.operands[0], *at) for x in self.members if x.op is Op.REDUCE)
         return Reduction(

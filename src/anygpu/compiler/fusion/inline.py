@@ -6,7 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from anygpu.ir.dtypes import BOOL, INT64, DType
-from anygpu.ir.graph import Node, Op
+from anygpu.ir.graph import (
+    ApplyNode,
+    ConstantNode,
+    IndexNode,
+    LiteralNode,
+    Node,
+    Op,
+    ReshapeNode,
+    TakeNode,
+    ViewNode,
+)
+from anygpu.ir.loops import LoopNode
 from anygpu.ir.positions import at, ravel, unravel
 from anygpu.ir.sizes import Expr, Size, as_factor, product
 from anygpu.kernels.work import Buffer, Element, Lookup, addressed, load
@@ -26,12 +37,12 @@ class Memory:
 
     def within(
         self,
-        loop: Node,
+        node: LoopNode,
         buffers: Mapping[Node, Buffer],
         windows: Mapping[Buffer, tuple[Buffer, Size]],
     ) -> Memory:
-        pairs = list(zip(loop.detail.body.parameters, loop.operands, strict=True))
-        outer = {**self.outer, **dict(pairs[loop.detail.carried :])}
+        pairs = list(zip(node.loop.body.parameters, node.operands, strict=True))
+        outer = {**self.outer, **dict(pairs[node.loop.carried :])}
         return Memory({**self.buffers, **buffers}, outer, {**self.windows, **windows})
 
 
@@ -58,28 +69,28 @@ class Inliner:
         return self._elements[key]
 
     def compute(self, node: Node, offset: Size) -> Element:
-        match node.op:
-            case Op.CONSTANT:
-                return _number(node.detail, node.dtype)
-            case Op.LITERAL:
+        match node:
+            case ConstantNode():
+                return _number(node.number, node.dtype)
+            case LiteralNode():
                 return _choice(node, offset)
-            case Op.INDEX:
-                return _position(at([node.detail], node.shape, unravel(offset, node.shape))[0])
-            case Op.RESHAPE:
+            case IndexNode():
+                return _position(at([node.position], node.shape, unravel(offset, node.shape))[0])
+            case ReshapeNode():
                 return self.read(node.operands[0], offset)
-            case Op.VIEW:
-                coordinates = at(node.detail, node.shape, unravel(offset, node.shape))
+            case ViewNode():
+                coordinates = at(node.coordinates, node.shape, unravel(offset, node.shape))
                 return self.read(node.operands[0], ravel(coordinates, node.operands[0].shape))
-            case Op.TAKE:
+            case TakeNode():
                 return self._take(node, offset)
         operands = tuple(self.read(operand, offset) for operand in node.operands)
-        if node.op is Op.APPLY:
-            return Element("apply", node.dtype, operands, node.detail)
+        if isinstance(node, ApplyNode):
+            return Element("apply", node.dtype, operands, node.function)
         assert node.op in (Op.CAST, Op.BITCAST), f"{node.op} cannot be inlined"
         return Element("cast" if node.op is Op.CAST else "bitcast", node.dtype, operands)
 
-    def _take(self, node: Node, offset: Size) -> Element:
-        (source, indices), axis = node.operands, node.detail
+    def _take(self, node: TakeNode, offset: Size) -> Element:
+        (source, indices), axis = node.operands, node.axis
         coordinates, end = unravel(offset, node.shape), axis + indices.rank
         chosen = self.read(indices, ravel(coordinates[axis:end], indices.shape))
         self._lookups += 1
@@ -99,8 +110,8 @@ def _number(number: object, dtype: DType) -> Element:
     return Element("constant", dtype, detail=number)
 
 
-def _choice(literal: Node, offset: Size) -> Element:
-    numbers = [_number(number, literal.dtype) for number in literal.detail]
+def _choice(literal: LiteralNode, offset: Size) -> Element:
+    numbers = [_number(number, literal.dtype) for number in literal.elements]
     if isinstance(offset, int):
         return numbers[offset]
     position, result = _position(offset), numbers[-1]

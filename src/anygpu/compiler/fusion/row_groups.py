@@ -9,7 +9,7 @@ from anygpu.compiler.fusion.fuse import Fusion
 from anygpu.compiler.fusion.generate import phase_of
 from anygpu.compiler.fusion.inline import Memory
 from anygpu.compiler.fusion.stages import FAMILIES
-from anygpu.ir.graph import Node, Op
+from anygpu.ir.graph import Node, Op, ReduceNode
 from anygpu.ir.positions import axes
 from anygpu.ir.sizes import Shape, Size, hint, leaves, same
 from anygpu.kernels.schedules.shared.rows import Phase, Rows, length_of, loads_of, row_number
@@ -45,9 +45,9 @@ def join_rows(fusion: Fusion, memory: Memory) -> dict[int, RowGroup]:
 
 
 def _rows_of(head: Node) -> Shape | None:
-    if head.op is not Op.REDUCE or hint(head.operands[0].size) < SMALLEST:
+    if not isinstance(head, ReduceNode) or hint(head.operands[0].size) < SMALLEST:
         return None
-    over, rank = head.detail[1], head.operands[0].rank
+    over, rank = head.axes, head.operands[0].rank
     is_trailing = sorted(over) == list(range(rank - len(over), rank))
     return tuple(x for x in head.shape if not same(x, 1)) if is_trailing else None
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from anygpu.ir.build import splits
 from anygpu.ir.dtypes import BOOL
-from anygpu.ir.graph import Node, Op
+from anygpu.ir.graph import LiteralNode, Node, Op, function_of, sizes_in
 from anygpu.ir.sizes import hint, same_shape, varies
 
 # Each node that a stage reads, and whether it reads it only at the position that it computes.
@@ -28,8 +28,8 @@ _MOST_RECOMPUTED = 12  # light operations
 
 def is_given(node: Node) -> bool:
     """Whether the node is in memory before the program starts."""
-    if node.op is Op.LITERAL:
-        return len(node.detail) > INLINE_LITERAL and not any(map(varies, node.detail))
+    if isinstance(node, LiteralNode):
+        return len(node.elements) > INLINE_LITERAL and not any(map(varies, sizes_in(node)))
     return node.op is Op.PARAMETER
 
 
@@ -96,7 +96,8 @@ def _recomputed(
             cost[node] = (set(), 0)
             continue
         sources = {x for operand in node.operands for x in cost[operand][0]}
-        own = 0 if node.op is not Op.APPLY or not sources else 1 if node.detail in _LIGHT else 4
+        function = function_of(node)
+        own = 0 if not function or not sources else 1 if function in _LIGHT else 4
         cost[node] = (sources, own + sum(cost[x][1] for x in node.operands))
         if node in optional and node.op not in FAMILIES and _has_few_uses(uses[node]):
             is_shared = all(len(uses[x]) > 1 or None in uses[x] or x.op in ALONE for x in sources)

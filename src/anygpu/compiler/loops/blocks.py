@@ -15,7 +15,7 @@ from anygpu.compiler.loops.hoisting import Hoisted, hoist
 from anygpu.compiler.loops.prune import in_bodies, replace_loops
 from anygpu.ir import build
 from anygpu.ir.graph import Graph, Node, Op, in_order
-from anygpu.ir.loops import Loop, OpenLoop, at_iteration, dependents
+from anygpu.ir.loops import LoopNode, OpenLoop, at_iteration, dependents
 from anygpu.ir.sizes import Size, Turn, as_factor, same
 from anygpu.kernels.profile import Profile
 
@@ -32,7 +32,7 @@ def hoist_out_of_loops(graph: Graph, profile: Profile) -> Graph:
     return replace_loops(graph, lambda node: dict(enumerate(_within_budget(node, profile))))
 
 
-def _within_budget(node: Node, profile: Profile) -> Sequence[Node]:
+def _within_budget(node: LoopNode, profile: Profile) -> Sequence[Node]:
     loop = OpenLoop.of(node)
     whole = hoist(loop, profile)
     needed = _stored_bytes(whole, loop)
@@ -92,8 +92,8 @@ def _block_length(trip_count: Size, needed: Size) -> int:
     return next((x for x in lengths if trip_count % x == 0), length)
 
 
-def _in_blocks(node: Node, length: int, profile: Profile) -> list[Node]:
-    loop: Loop = node.detail
+def _in_blocks(node: LoopNode, length: int, profile: Profile) -> list[Node]:
+    loop = node.loop
     trip_count, carried = loop.trip_count, loop.carried
     is_even = same(trip_count % length, 0)
     # A last block is never empty, so that one program serves every trip count.
@@ -113,12 +113,10 @@ def _in_blocks(node: Node, length: int, profile: Profile) -> list[Node]:
     return [*last, *(build.reshape(x, (trip_count, *x.shape[1:])) for x in stacks)]
 
 
-def _part(node: Node, first: Sequence[Node], start: Size, length: Size) -> OpenLoop:
+def _part(node: LoopNode, first: Sequence[Node], start: Size, length: Size) -> OpenLoop:
     """`length` iterations of the loop, from number `start` on and with `first` as their state."""
-    loop: Loop = node.detail
+    loop = node.loop
     iteration = Turn(loop.iteration.name, as_factor(length))
     body = at_iteration(loop.body, loop.iteration, start + iteration.expr())
     part = replace(loop, body=body, trip_count=length, iteration=iteration)
-    return OpenLoop.of(
-        replace(node, operands=(*first, *node.operands[loop.carried :]), detail=part)
-    )
+    return OpenLoop.of(replace(node, operands=(*first, *node.operands[loop.carried :]), loop=part))

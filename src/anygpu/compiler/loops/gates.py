@@ -10,8 +10,8 @@ from anygpu.compiler.loops.rows import independent_rows, keeps_rows_apart, row_o
 from anygpu.compiler.passes.simplify import simplify
 from anygpu.ir import build
 from anygpu.ir.compose import where
-from anygpu.ir.graph import Graph, Node, Op, in_order
-from anygpu.ir.loops import Gate, Loop, OpenLoop, has_loops
+from anygpu.ir.graph import Graph, Node, Op, ResultNode, in_order
+from anygpu.ir.loops import Gate, Loop, LoopNode, OpenLoop, has_loops
 from anygpu.ir.positions import axes
 from anygpu.ir.sizes import Size, same, substitute
 from anygpu.ir.value import Value
@@ -31,16 +31,16 @@ class _Masked:
 def gate_loops(graph: Graph) -> Graph:
     finder, gates = _Finder(graph), dict[Loop, Gate | None]()
     for node in reversed(graph.nodes()):
-        if node.op is Op.LOOP:
-            gates[node.detail] = finder.gate(node)
+        if isinstance(node, LoopNode):
+            gates[node.loop] = finder.gate(node)
 
     def rule(node: Node) -> Node:
-        if node.op is not Op.LOOP:
+        if not isinstance(node, LoopNode):
             return node
-        loop = node.detail
+        loop = node.loop
         if gates[loop] is None and has_loops(loop.body):
-            return replace(node, detail=replace(loop, body=gate_loops(loop.body)))
-        return replace(node, detail=replace(loop, gate=gates[loop]))
+            return replace(node, loop=replace(loop, body=gate_loops(loop.body)))
+        return replace(node, loop=replace(loop, gate=gates[loop]))
 
     return graph.rewrite(rule) if gates else graph
 
@@ -67,14 +67,14 @@ class _Finder:
     """Takes the loops from last to first: a gradient's loop frees the loop that it follows."""
 
     def __init__(self, graph: Graph) -> None:
-        self._roots, self._gated = set(graph.roots), dict[Node, _Masked]()
+        self._roots, self._gated = set(graph.roots), dict[LoopNode, _Masked]()
         self._readers: dict[Node, list[Node]] = defaultdict(list)
         for node in graph.nodes():
             for operand in node.operands:
                 self._readers[operand].append(node)
 
-    def gate(self, node: Node) -> Gate | None:
-        body, count = node.detail.body, node.detail.carried
+    def gate(self, node: LoopNode) -> Gate | None:
+        body, count = node.loop.body, node.loop.carried
         outer = dict(zip(body.parameters[count:], node.operands[count:], strict=True))
         loop = replace(
             OpenLoop.of(node), following=body.outputs[:count], emitted=body.outputs[count:]
@@ -86,8 +86,8 @@ class _Finder:
         masked = _Masked(loop, outer, rows, mask)
         active, idle = (assuming(body, mask.conditions, flag) for flag in (True, False))
         outputs = list(idle.outputs)
-        stacks = (x for x in self._readers[node] if x.detail >= count)
-        unread = frozenset(x.detail for x in stacks if self._is_unread(x, x, masked))
+        stacks = (x for x in self._readers[node] if isinstance(x, ResultNode) and x.index >= count)
+        unread = frozenset(x.index for x in stacks if self._is_unread(x, x, masked))
         for k in unread:
             outputs[k] = build.constant(0, outputs[k].dtype, outputs[k].shape)
         if any(map(_has_product, outputs)):
@@ -103,17 +103,19 @@ class _Finder:
         return node not in self._roots and all(
             self._is_unread(reader, stack, writer)
             if reader.op in _VIEWS
-            else reader in self._gated and self._skips(reader, node, stack, writer)
+            else isinstance(reader, LoopNode)
+            and reader in self._gated
+            and self._skips(reader, node, stack, writer)
             for reader in self._readers[node]
         )
 
-    def _skips(self, node: Node, view: Node, stack: Node, writer: _Masked) -> bool:
+    def _skips(self, node: LoopNode, view: Node, stack: Node, writer: _Masked) -> bool:
         reader, rows = self._gated[node], writer.rows
         given = {x for x, source in reader.outer.items() if source is view}
         reads = [x for x in reader.loop.nodes() if not given.isdisjoint(x.operands)]
         if (
-            view in node.operands[: node.detail.carried]
-            or not given.isdisjoint([*reader.idle_reads, *node.detail.body.outputs])
+            view in node.operands[: node.loop.carried]
+            or not given.isdisjoint([*reader.idle_reads, *node.loop.body.outputs])
             or reader.mask.source is not writer.mask.source
             or not same(reader.rows, rows)
             or not keeps_rows_apart(reader.loop, rows, reads)

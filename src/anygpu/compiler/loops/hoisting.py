@@ -13,7 +13,7 @@ from anygpu.compiler.loops.masks import find_mask
 from anygpu.compiler.loops.rows import independent_rows
 from anygpu.ir import build, compose
 from anygpu.ir.dtypes import FLOATS
-from anygpu.ir.graph import Graph, Node, Op, in_order
+from anygpu.ir.graph import ApplyNode, Graph, Node, Op, ReduceNode, function_of, in_order
 from anygpu.ir.loops import OpenLoop, uses_iteration
 from anygpu.ir.sizes import hint
 from anygpu.ir.stacking import Stacker
@@ -29,10 +29,6 @@ _CPU_WEIGHTS = 1 << 17  # elements that stay in a core's second-level cache
 class Hoisted:
     results: list[Node]  # the last state, then the stacks of what the loop emits
     stacks: list[Node]  # values of all iterations that are read before, in or after what is left
-
-
-def _is_sum(node: Node) -> bool:
-    return node.op is Op.APPLY and node.detail == "add"
 
 
 def _bare(node: Node) -> Node:
@@ -95,7 +91,7 @@ def _added_to(loop: OpenLoop, k: int) -> list[Node]:
         return []
     while pending:
         node = pending.pop()
-        if _is_sum(node) and own in in_order([node]):
+        if function_of(node) == "add" and own in in_order([node]):
             pending += node.operands
         else:
             terms.append(node)
@@ -111,11 +107,11 @@ def _added_to(loop: OpenLoop, k: int) -> list[Node]:
 
 def _is_linear(node: Node, inside: set[Node], loop: OpenLoop) -> bool:
     """Whether the sum of a node over the iterations is the node of its operands' sums."""
-    if node.op is Op.APPLY:
+    if isinstance(node, ApplyNode):
         fixed = [x not in inside for x in node.operands]
-        scales = node.detail == "multiply" and any(fixed)
-        chooses = node.detail == "select" and fixed[0]
-        return scales or chooses or node.detail in ("add", "subtract", "negate")
+        scales = node.function == "multiply" and any(fixed)
+        chooses = node.function == "select" and fixed[0]
+        return scales or chooses or node.function in ("add", "subtract", "negate")
     return node.op in (Op.RESHAPE, Op.CONCAT) or (
         node.op is Op.VIEW and not uses_iteration(node, loop.iteration)
     )
@@ -142,8 +138,8 @@ class _Totals:
         if node not in self._inside:
             return Value(node) * self._loop.trip_count
         if self._passes_through(node):
-            summed = [x in self._inside or node.detail != "multiply" for x in node.operands]
-            summed[0] &= node.detail != "select"
+            summed = [x in self._inside or function_of(node) != "multiply" for x in node.operands]
+            summed[0] &= function_of(node) != "select"
             pairs = zip(node.operands, summed, strict=True)
             operands = tuple(self.of(x).node if is_sum else x for x, is_sum in pairs)
             return Value(replace(node, operands=operands))
@@ -151,8 +147,8 @@ class _Totals:
             sharing = self._sharing[node.operands[1]]
             start = sum(x.shape[1] for x in sharing[: sharing.index(node)])
             return compose.narrow(self._product(node.operands[1]), 1, start, node.shape[1])
-        if node.op is Op.REDUCE and node.detail[0] == "add":
-            return Value(self._stack(node.operands[0])).sum([0, *(k + 1 for k in node.detail[1])])
+        if isinstance(node, ReduceNode) and node.function == "add":
+            return Value(self._stack(node.operands[0])).sum([0, *(k + 1 for k in node.axes)])
         return Value(self._stack(node)).sum(0)
 
     def _product(self, b: Node) -> Value:

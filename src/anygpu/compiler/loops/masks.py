@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from anygpu.compiler.loops.rows import behind_views, in_row, width
 from anygpu.ir import build
-from anygpu.ir.graph import Graph, Node, Op
+from anygpu.ir.graph import Graph, Node, Op, ReduceNode, function_of, is_zero
 from anygpu.ir.loops import OpenLoop
 from anygpu.ir.sizes import Axis, Size, Turn, leaves
 
@@ -32,7 +32,7 @@ def find_mask(loop: OpenLoop, rows: Size, outer: Mapping[Node, Node]) -> Mask | 
     bound = loop.bound()
     masks: dict[tuple[Node, str], Mask] = {}
     for node in loop.nodes():
-        if node not in bound or node.op is not Op.APPLY or node.detail != "select":
+        if node not in bound or function_of(node) != "select":
             continue
         condition = node.operands[0]
         if condition not in bound and width(condition.size, rows):
@@ -51,23 +51,23 @@ def assuming(body: Graph, conditions: Collection[Node], flag: bool) -> Graph:
     """
 
     def rule(node: Node) -> Node:
-        zeros = [x.op is Op.CONSTANT and not x.detail for x in node.operands]
-        name = node.detail if node.op is Op.APPLY else None
+        zeros = list(map(is_zero, node.operands))
+        name = function_of(node)
         if name == "select" and node.operands[0].op is Op.CONSTANT:
             return build.reshape(node.operands[1 + zeros[0]], node.shape)
         if name == "add" and any(zeros):
             return build.reshape(node.operands[zeros[0]], node.shape)
         if flag or not any(zeros):
             return node
-        is_zero = (
+        vanishes = (
             node.op is Op.CONTRACT
             or name in ("multiply", "negate")
             or (name == "divide" and zeros[0])
             or (name == "select" and all(zeros[1:]))
             or (all(zeros) and (node.op in _LINEAR or name == "subtract"))
-            or (node.op is Op.REDUCE and node.detail[0] == "add")
+            or (isinstance(node, ReduceNode) and node.function == "add")
         )
-        return build.constant(0, node.dtype, node.shape) if is_zero else node
+        return build.constant(0, node.dtype, node.shape) if vanishes else node
 
     known = {x: build.constant(flag, x.dtype, x.shape) for x in conditions}
     return body.replacing(known).rewrite(rule)

@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from anygpu.ir.graph import Graph, Node, Op, in_order
-from anygpu.ir.loops import Loop, OpenLoop, has_loops
+from anygpu.ir.graph import Graph, Node, ResultNode, in_order
+from anygpu.ir.loops import Loop, LoopNode, OpenLoop, has_loops
 
 
-def replace_loops(graph: Graph, rule: Callable[[Node], Mapping[int, Node]]) -> Graph:
+def replace_loops(graph: Graph, rule: Callable[[LoopNode], Mapping[int, Node]]) -> Graph:
     """`rule` maps a loop's node to what stands for its results, by number."""
     results: dict[Node, Mapping[int, Node]] = {}
 
     def rewritten(node: Node) -> Node:
-        if node.op is Op.LOOP:
+        if isinstance(node, LoopNode):
             results[node] = rule(node)
-        return results[node.operands[0]].get(node.detail, node) if node.op is Op.RESULT else node
+        if isinstance(node, ResultNode):
+            return results[node.operands[0]].get(node.index, node)
+        return node
 
     return graph.rewrite(rewritten)
 
@@ -25,9 +27,9 @@ def in_bodies(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
     """Apply a pass to the bodies that have loops of their own."""
 
     def rule(node: Node) -> Node:
-        if node.op is not Op.LOOP or not has_loops(node.detail.body):
+        if not isinstance(node, LoopNode) or not has_loops(node.loop.body):
             return node
-        return replace(node, detail=replace(node.detail, body=transform(node.detail.body)))
+        return replace(node, loop=replace(node.loop, body=transform(node.loop.body)))
 
     return graph.rewrite(rule)
 
@@ -38,13 +40,13 @@ def prune_loops(graph: Graph) -> Graph:
     for node in reversed(graph.nodes()):
         if node not in live:
             continue
-        if node.op is Op.RESULT:
-            wanted.setdefault(node.operands[0].detail, set()).add(node.detail)
-        if node.op is Op.LOOP:
-            live.update(node.operands[k] for k in _extend(node.detail, wanted[node.detail]))
+        if isinstance(node, ResultNode) and isinstance(source := node.operands[0], LoopNode):
+            wanted.setdefault(source.loop, set()).add(node.index)
+        if isinstance(node, LoopNode):
+            live.update(node.operands[k] for k in _extend(node.loop, wanted[node.loop]))
         else:
             live.update(node.operands)
-    graph = replace_loops(graph, lambda node: _pruned(node, sorted(wanted.get(node.detail, ()))))
+    graph = replace_loops(graph, lambda node: _pruned(node, sorted(wanted.get(node.loop, ()))))
     return in_bodies(graph, prune_loops)
 
 
@@ -59,8 +61,8 @@ def _extend(loop: Loop, wanted: set[int]) -> set[int]:
         wanted |= state
 
 
-def _pruned(node: Node, kept: list[int]) -> dict[int, Node]:
-    loop, count = OpenLoop.of(node), node.detail.carried
+def _pruned(node: LoopNode, kept: list[int]) -> dict[int, Node]:
+    loop, count = OpenLoop.of(node), node.loop.carried
     state = [k for k in kept if k < count]
     smaller = replace(
         loop,

@@ -13,15 +13,15 @@ from anygpu.compiler.loops.rows import in_row, independent_rows, row_of, width
 from anygpu.compiler.passes.thin_products import as_sum_of_products
 from anygpu.ir.dtypes import FLOATS
 from anygpu.ir.graph import Graph, Node, Op
-from anygpu.ir.loops import Loop, OpenLoop
+from anygpu.ir.loops import LoopNode, OpenLoop
 from anygpu.ir.sizes import Size, same
 from anygpu.kernels.schedules.shared.recurrence import Body, CrossRowDependence, Recurrence
 from anygpu.kernels.work import Buffer, Map, Store, loops_of
 
 
-def recurrence_of(node: Node, results: Sequence[Buffer], memory: Memory) -> Recurrence:
+def recurrence_of(node: LoopNode, results: Sequence[Buffer], memory: Memory) -> Recurrence:
     """Raises `CrossRowDependence` if the loop has no such form."""
-    loop: Loop = node.detail
+    loop = node.loop
     if loop.saves_memory:
         raise CrossRowDependence
     rows = independent_rows(OpenLoop.of(node))
@@ -48,8 +48,10 @@ def recurrence_of(node: Node, results: Sequence[Buffer], memory: Memory) -> Recu
     )
 
 
-def _body(node: Node, body: Graph, rows: Size, results: Sequence[Buffer], memory: Memory) -> Body:
-    invariants = set(body.parameters[node.detail.carried :])
+def _body(
+    node: LoopNode, body: Graph, rows: Size, results: Sequence[Buffer], memory: Memory
+) -> Body:
+    invariants = set(body.parameters[node.loop.carried :])
 
     def rule(x: Node) -> Node:
         if x.op in (Op.LOOP, Op.MIX, Op.SCATTER, Op.SCAN, Op.SORT):

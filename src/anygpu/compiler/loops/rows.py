@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from anygpu.ir.graph import Node, Op
+from anygpu.ir.graph import ConcatNode, ContractNode, Node, Op, ReduceNode, TakeNode, ViewNode
 from anygpu.ir.loops import OpenLoop
 from anygpu.ir.positions import at, axes, ravel, unravel
 from anygpu.ir.sizes import Axis, Shape, Size, as_factor, product, same
@@ -47,24 +47,24 @@ def _reads(node: Node, offset: Size) -> Iterator[tuple[Node, Size]]:
         yield node.operands[0], offset
         return
     where = unravel(offset, node.shape)
-    match node.op:
-        case Op.VIEW:
-            coordinates = [at(node.detail, node.shape, where)]
-        case Op.REDUCE:
+    match node:
+        case ViewNode():
+            coordinates = [at(node.coordinates, node.shape, where)]
+        case ReduceNode():
             kept, anywhere = iter(where), axes(node.operands[0].shape, "any")
-            over = node.detail[1]
+            over = node.axes
             coordinates = [tuple(x if k in over else next(kept) for k, x in enumerate(anywhere))]
-        case Op.CONTRACT:
+        case ContractNode():
             k = axes(node.operands[0].shape, "any")[2]
             coordinates = [(where[0], where[1], k), (where[0], k, where[2])]
-        case Op.CONCAT:
-            before, after = where[: node.detail], where[node.detail + 1 :]
+        case ConcatNode():
+            before, after = where[: node.axis], where[node.axis + 1 :]
             coordinates = [
-                (*before, axes(x.shape, "any")[node.detail], *after) for x in node.operands
+                (*before, axes(x.shape, "any")[node.axis], *after) for x in node.operands
             ]
         case _:
-            assert node.op is Op.TAKE
-            axis, end = node.detail, node.detail + node.operands[1].rank
+            assert isinstance(node, TakeNode)
+            axis, end = node.axis, node.axis + node.operands[1].rank
             chosen = axes(node.operands[0].shape, "any")[axis]
             coordinates = [(*where[:axis], chosen, *where[end:]), where[axis:end]]
     for x, position in zip(node.operands, coordinates, strict=True):

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anygpu.ir import build
 from anygpu.ir.compose import from_position, where
 from anygpu.ir.dtypes import FLOATS, INT64
-from anygpu.ir.graph import Graph, Node, Op
+from anygpu.ir.graph import ContractNode, Graph, Node, Op, ReduceNode, ViewNode
 from anygpu.ir.loops import OpenLoop
 from anygpu.ir.positions import at, axes, ravel, unravel
 from anygpu.ir.sizes import Size, Turn, as_factor, ceil_div, hint, least, leaves, product, same
@@ -34,7 +34,7 @@ class _NeededWhole(Exception):
 class _Exit:
     """A node that reads the scores, with the axis of each operand to cut, or None."""
 
-    node: Node
+    node: ContractNode | ReduceNode
     cuts: tuple[int | None, ...]
     axis: int | None  # along which the chunks' results lie; None if they are added up
 
@@ -105,12 +105,12 @@ def _scores(nodes: Sequence[Node]) -> dict[Node, frozenset[Node]]:
 
 def _ways_to_cut(node: Node) -> Iterator[_Exit]:
     ways: list[_Exit] = []
-    if node.op is Op.CONTRACT:
+    if isinstance(node, ContractNode):
         ways = [_Exit(node, (1, None), 1), _Exit(node, (None, 2), 2), _Exit(node, (2, 1), None)]
-    elif node.op is Op.REDUCE:
-        kept = [k for k in range(node.operands[0].rank) if k not in node.detail[1]]
+    elif isinstance(node, ReduceNode):
+        kept = [k for k in range(node.operands[0].rank) if k not in node.axes]
         ways = [_Exit(node, (source,), axis) for axis, source in enumerate(kept)]
-        ways += [_Exit(node, (k,), None) for k in node.detail[1] if node.detail[0] == "add"]
+        ways += [_Exit(node, (k,), None) for k in node.axes if node.function == "add"]
     return (way for way in ways if hint(way.length) >= _ROWS[1])
 
 
@@ -180,9 +180,9 @@ class _Chunk:
             operands[-1] = where(
                 from_position(last.shape, lambda *i: i[axis] - repeated, INT64) >= 0, last, 0
             ).node
-        if way.node.op is Op.CONTRACT:
-            return build.contract(operands[0], operands[1], way.node.detail)
-        return build.reduce(operands[0], *way.node.detail)
+        if isinstance(way.node, ContractNode):
+            return build.contract(operands[0], operands[1], way.node.is_masked)
+        return build.reduce(operands[0], way.node.function, way.node.axes)
 
     def _operands(self, node: Node, cuts: Sequence[int | None]) -> list[Node]:
         found = []
@@ -208,23 +208,25 @@ class _Chunk:
         shape, source = self._shape(node, axis), node.operands[0]
         if node.op in _POINTWISE:
             operands = tuple(self._operands(node, [axis] * len(node.operands)))
-            return Node(node.op, operands, shape, node.dtype, node.detail)
-        if node.op is Op.CONTRACT and axis:
+            return replace(node, operands=operands, shape=shape)
+        if isinstance(node, ContractNode) and axis:
             a, b = self._operands(node, (1, None) if axis == 1 else (None, 2))
-            return build.contract(a, b, node.detail)
-        if node.op is Op.REDUCE:
-            kept = [k for k in range(source.rank) if k not in node.detail[1]]
-            return build.reduce(self._cut(source, kept[axis]), *node.detail)
+            return build.contract(a, b, node.is_masked)
+        if isinstance(node, ReduceNode):
+            kept = [k for k in range(source.rank) if k not in node.axes]
+            return build.reduce(self._cut(source, kept[axis]), node.function, node.axes)
         found = [k for k, size in enumerate(source.shape) if same(size, self._length)]
         if node.op is Op.RESHAPE:
             for k in found:
                 if same(product(source.shape[k:]), product(node.shape[axis:])):
                     return build.reshape(self._cut(source, k), shape)
-        if node.op is Op.VIEW:
+        if isinstance(node, ViewNode):
             position = axes(node.shape)[axis]
-            users = [k for k, x in enumerate(node.detail) if {*leaves(position)} & {*leaves(x)}]
-            if len(users) == 1 and users[0] in found and same(node.detail[users[0]], position):
-                coordinates = at(node.detail, node.shape, axes(shape))
+            users = [
+                k for k, x in enumerate(node.coordinates) if {*leaves(position)} & {*leaves(x)}
+            ]
+            if len(users) == 1 and users[0] in found and same(node.coordinates[users[0]], position):
+                coordinates = at(node.coordinates, node.shape, axes(shape))
                 return build.view(self._cut(source, users[0]), shape, coordinates)
         raise _NeededWhole
 
@@ -233,14 +235,16 @@ class _Chunk:
         key = (node, str((shape, place)))
         if key in self._known:
             return self._known[key]
-        if node.op is Op.VIEW:
-            found = self._computed_at(node.operands[0], shape, at(node.detail, node.shape, place))
+        if isinstance(node, ViewNode):
+            found = self._computed_at(
+                node.operands[0], shape, at(node.coordinates, node.shape, place)
+            )
         elif node.op is Op.RESHAPE:
             inner = unravel(ravel(place, node.shape), node.operands[0].shape)
             found = self._computed_at(node.operands[0], shape, inner)
         elif node.op in _POINTWISE and hint(node.size) >= _ROWS[1] * hint(self._length):
             operands = tuple(self._computed_at(x, shape, place) for x in node.operands)
-            found = Node(node.op, operands, shape, node.dtype, node.detail)
+            found = replace(node, operands=operands, shape=shape)
         else:
             found = build.view(node, shape, place)
         return self._known.setdefault(key, found)

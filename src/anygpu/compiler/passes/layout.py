@@ -7,9 +7,10 @@ element-wise work, reductions and joins, until they meet the next convolution's 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from anygpu.ir import build
-from anygpu.ir.graph import Graph, Node, Op
+from anygpu.ir.graph import ConcatNode, Graph, Node, Op, ReduceNode, ViewNode
 from anygpu.ir.positions import axes
 from anygpu.ir.sizes import leaves, same
 from anygpu.ir.value import Value
@@ -21,8 +22,8 @@ def follow_layouts(graph: Graph) -> Graph:
     anchored = set(graph.parameters)  # in the order that the caller gave, and will want back
 
     def rule(node: Node) -> Node:
-        if node.op is Op.VIEW:
-            return build.view(node.operands[0], node.shape, node.detail)
+        if isinstance(node, ViewNode):
+            return build.view(node.operands[0], node.shape, node.coordinates)
         if node.op is Op.RESHAPE:
             return build.reshape(node.operands[0], node.shape)
         if (
@@ -41,9 +42,9 @@ def follow_layouts(graph: Graph) -> Graph:
 
 def _order(node: Node) -> list[int] | None:
     """A view's axes from the outermost in memory to the innermost, unless that is their order."""
-    if node.op is not Op.VIEW:
+    if not isinstance(node, ViewNode):
         return None
-    walked = [set(leaves(coordinate)) for coordinate in node.detail]
+    walked = [set(leaves(coordinate)) for coordinate in node.coordinates]
     places: dict[int, int] = {}
     for axis, position in enumerate(axes(node.shape)):
         found = [k for k, atoms in enumerate(walked) if not atoms.isdisjoint(leaves(position))]
@@ -59,12 +60,11 @@ def _order(node: Node) -> list[int] | None:
 def _in_order(node: Node, order: Sequence[int]) -> Node:
     operands = [Value(x).transpose(order).node for x in node.operands]
     kept = list(order)
-    if node.op is Op.REDUCE:
-        function, over = node.detail
-        result = build.reduce(operands[0], function, [order.index(k) for k in over])
-        kept = [k for k in order if k not in over]
-    elif node.op is Op.CONCAT:
-        result = build.concat(operands, order.index(node.detail))
+    if isinstance(node, ReduceNode):
+        result = build.reduce(operands[0], node.function, [order.index(k) for k in node.axes])
+        kept = [k for k in order if k not in node.axes]
+    elif isinstance(node, ConcatNode):
+        result = build.concat(operands, order.index(node.axis))
     else:
-        result = Node(node.op, tuple(operands), operands[0].shape, node.dtype, node.detail)
+        result = replace(node, operands=tuple(operands), shape=operands[0].shape)
     return Value(result).transpose([kept.index(k) for k in sorted(kept)]).node

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from anygpu.compiler.passes.padded_sums import added_in_pieces
 from anygpu.ir import build
-from anygpu.ir.graph import Graph, Node, Op
+from anygpu.ir.graph import ApplyNode, ConstantNode, Graph, Node, Op
+from anygpu.ir.loops import LoopNode
 
 
 def simplify(graph: Graph) -> Graph:
@@ -14,39 +15,43 @@ def simplify(graph: Graph) -> Graph:
 
     def rule(node: Node) -> Node:
         node = (
-            _merged_loop(node) if node.op is Op.LOOP else added_in_pieces(_without_identity(node))
+            _merged_loop(node)
+            if isinstance(node, LoopNode)
+            else added_in_pieces(_without_identity(node))
         )
         if node.op is Op.PARAMETER:
             return node
-        key = (node.op, node.operands, str(node.shape), node.dtype, repr(node.detail))
+        # Comparing sizes would record guards, and a number's text depends on NumPy's settings.
+        own = node.number.tobytes() if isinstance(node, ConstantNode) else repr(node.attributes)
+        key = (node.op, node.operands, str(node.shape), node.dtype, own)
         return seen.setdefault(key, node)
 
     return graph.rewrite(rule)
 
 
-def _merged_loop(node: Node) -> Node:
+def _merged_loop(node: LoopNode) -> Node:
     """Invariants that are one node become one parameter."""
-    loop, first = node.detail, dict[Node, Node]()
+    loop, first = node.loop, dict[Node, Node]()
     pairs = list(zip(loop.body.parameters, node.operands, strict=True))[loop.carried :]
     body = loop.body.replacing({own: first.setdefault(outer, own) for own, outer in pairs})
-    return replace(node, detail=replace(loop, body=simplify(body)))
+    return replace(node, loop=replace(loop, body=simplify(body)))
 
 
 def _is(node: Node, number: int) -> bool:
-    return node.op is Op.CONSTANT and bool(node.detail == number)
+    return isinstance(node, ConstantNode) and bool(node.number == number)
 
 
 def _without_identity(node: Node) -> Node:
     if node.op is Op.RESHAPE:
         return build.reshape(node.operands[0], node.shape)
-    if node.op is not Op.APPLY:
+    if not isinstance(node, ApplyNode):
         return node
     first, last = node.operands[0], node.operands[-1]
-    match node.detail:
+    match node.function:
         case "multiply" | "divide" | "pow" if _is(last, 1):
             return build.reshape(first, node.shape)
         case "multiply" if _is(first, 1):
             return last
-        case "select" if first.op is Op.CONSTANT:
-            return build.reshape(node.operands[1], node.shape) if first.detail else last
+        case "select" if isinstance(first, ConstantNode):
+            return build.reshape(node.operands[1], node.shape) if first.number else last
     return node

@@ -9,7 +9,7 @@ from collections import Counter
 
 from anygpu.ir import build
 from anygpu.ir.dtypes import FLOATS
-from anygpu.ir.graph import Graph, Node, Op
+from anygpu.ir.graph import ContractNode, Graph, Node, Op, ReduceNode
 from anygpu.ir.sizes import product, same
 from anygpu.ir.value import Value
 
@@ -30,9 +30,9 @@ def _behind_casts(node: Node) -> list[Node]:
 
 
 def _summed_product(node: Node, uses: Counter[Node]) -> bool:
-    if node.op is not Op.REDUCE or node.detail[0] != "add":
+    if not isinstance(node, ReduceNode) or node.function != "add":
         return False
-    path, over = _behind_casts(node.operands[0]), node.detail[1]
+    path, over = _behind_casts(node.operands[0]), node.axes
     stack, leading = path[-1], node.operands[0].shape[: over[-1] + 1]
     return (
         stack.op is Op.CONTRACT
@@ -45,8 +45,9 @@ def _summed_product(node: Node, uses: Counter[Node]) -> bool:
 
 def _joined(node: Node) -> Node:
     stack = _behind_casts(node.operands[0])[-1]
+    assert isinstance(stack, ContractNode)
     a, b = map(Value, stack.operands)
     (batch, m, n), k = stack.shape, a.shape[2]
     left = a.transpose([0, 2, 1]).reshape([1, batch * k, m]).transpose([0, 2, 1])
-    joined = build.contract(left.node, b.reshape([1, batch * k, n]).node, stack.detail)
+    joined = build.contract(left.node, b.reshape([1, batch * k, n]).node, stack.is_masked)
     return build.reshape(joined, node.shape)

@@ -9,7 +9,7 @@ import numpy as np
 
 from anygpu.ir.compose import full, literal, narrow
 from anygpu.ir.dtypes import ALL, FLOAT32, INT32, DType
-from anygpu.ir.graph import Op
+from anygpu.ir.graph import ViewNode
 from anygpu.ir.positions import axes
 from anygpu.ir.sizes import Shape, Turn, as_factor, leaves, same, substitute
 from anygpu.ir.value import Value
@@ -175,8 +175,8 @@ def parts(items: Variant, *, T: DType) -> list[Value]:
             return [listed.zeros(0), literal([count, FORMULA, *first, *slopes], INT32)]
     table = listed.dense(count)
     step = set(leaves(axes(table.shape)[0]))
-    if table.node.op is Op.VIEW and step.isdisjoint(
-        x for i in table.node.detail for x in leaves(i)
+    if isinstance(table.node, ViewNode) and step.isdisjoint(
+        x for i in table.node.coordinates for x in leaves(i)
     ):
         return [narrow(table, 0, 0, 1), literal([count, REPEATED], INT32)]
     return [table, literal([count, DENSE], INT32)]

@@ -11,7 +11,7 @@ import numpy as np
 from anygpu.ir import build
 from anygpu.ir.compose import concat, full, iota, item, literal, narrow, pad, where
 from anygpu.ir.dtypes import INT64, Array, DType
-from anygpu.ir.graph import Invalid, Op
+from anygpu.ir.graph import Invalid, Op, is_zero
 from anygpu.ir.sizes import Shape, Size, Turn, Undecided, same, substitute
 from anygpu.ir.stacking import Stacker
 from anygpu.ir.value import Value
@@ -163,8 +163,7 @@ class TensorList:
         total = self.shaped(other.shape)
         for index, value in other.writes:
             old = total.get(index)
-            is_zero = old.node.op is Op.CONSTANT and not old.node.detail
-            total = total.set(index, value if is_zero else old + value)
+            total = total.set(index, value if is_zero(old.node) else old + value)
         return total
 
 
