@@ -107,6 +107,11 @@ def test_each_place_where_windows_names_a_driver(pc, tmp_path):
     assert drivers.installed() == [amd, intel, old, on12]
 
 
+def test_the_loader_is_asked_too_if_windows_shows_no_adapter(pc, tmp_path):
+    pc.registry[VENDORS] = {(library := make(tmp_path / "cpu.dll")): 0}
+    assert drivers.installed() == [library, drivers.SYSTEM]
+
+
 def test_a_windows_driver_that_crashes_hides_no_other(pc, device, mock_driver):
     crashing = mock_driver("abort();").read_text().strip()
     pc.install(crashing)

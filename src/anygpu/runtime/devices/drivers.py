@@ -26,7 +26,9 @@ def installed() -> list[str]:
     if sys.platform == "linux" and os.environ.get("OCL_ICD_VENDORS"):
         return _distinct(linux.libraries())
     named = os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep)
-    system = linux.libraries() if sys.platform == "linux" else windows.libraries() or [SYSTEM]
+    system = linux.libraries() if sys.platform == "linux" else windows.libraries()
+    if sys.platform != "linux" and not (system and windows.adapters()):
+        system.append(SYSTEM)
     return _distinct([*_from_cpu_extra(), *system, *filter(os.path.isfile, named)])
 
 
