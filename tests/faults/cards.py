@@ -150,7 +150,7 @@ RX_580 = Card(  # on Windows
     extensions=_AMD,
     taken=400 * MIB,
     queries=amd_queries("Radeon RX 580 Series", (8, 0), 0x67DF, bus=1),
-    habits={"spills": True},
+    habits={"spills": True, "hides_resets": True},
 )
 RYZEN_APU = replace(  # a Ryzen 7 5700G under ROCm, which reports only the firmware's share
     RX_580,
@@ -165,7 +165,7 @@ RYZEN_APU = replace(  # a Ryzen 7 5700G under ROCm, which reports only the firmw
     local_bytes=65536,
     taken=100 * MIB,
     queries=amd_queries("AMD Radeon Graphics", (9, 0), 0x1638, bus=5),
-    habits={},
+    habits={"spills": True},
 )
 HD_620 = Card(  # in a laptop with 8 GB
     platform="Intel(R) OpenCL HD Graphics",
@@ -184,6 +184,7 @@ HD_620 = Card(  # in a laptop with 8 GB
     extensions=f"cl_khr_fp64 {_INTEL}",
     is_unified=True,
     queries=intel_queries((9, 1, 9), 0x5916, 1, 3, 8, 7, features=0, address=(0, 2)),
+    habits={"needs_a_wait": True},
 )
 ARC_A770 = replace(
     HD_620,

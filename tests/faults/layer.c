@@ -15,10 +15,15 @@ void *const *below;
 _Atomic int64_t budget = INT64_MAX; /* bytes of the device's own memory */
 _Atomic int64_t is_lazy;            /* whether a buffer beyond it fails only when it is written */
 _Atomic int64_t spills;             /* whether such a buffer goes to the host's memory instead */
+_Atomic int64_t uncounted_bytes;    /* other programs', which the driver reports as free */
 _Atomic int64_t item_nanoseconds;   /* how long a work-item takes */
 _Atomic int64_t holds_builds, builds_held;
 _Atomic int64_t own_bytes, host_bytes, spilled_bytes, events; /* alive now */
-_Atomic int64_t buffers_made;
+_Atomic int64_t buffers_made, events_made, polls;
+/* Once the card is reset, no command runs. Its events then fail, unless the driver hides that and
+ * marks them complete, or leaves them pending until something waits. */
+_Atomic int64_t is_reset, hides_resets, needs_a_wait;
+_Atomic int64_t busy_waits; /* waits and reads that began before the device was done */
 _Atomic int64_t longest_launch, backlog, longest_backlog;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -51,8 +56,11 @@ const char *disarm(void) {
 /* Stands in for the restart that a lost device needs. */
 void revive(ag_device *device) {
   ((int (*)(void *))below[AT_clFinish])(device->queue);
-  for (; device->retired < device->issued; events--)
-    ((int (*)(void *))below[AT_clReleaseEvent])(device->commands[++device->retired % MOST_COMMANDS].event);
+  while (device->retired < device->issued) {
+    void *event = device->commands[++device->retired % MOST_COMMANDS].event;
+    if (event) events--, ((int (*)(void *))below[AT_clReleaseEvent])(event);
+  }
+  device->receipts = 0;
   device->lost = 0;
 }
 
@@ -166,6 +174,8 @@ static int clReleaseEvent(void *event) {
 
 static int clWaitForEvents(uint32_t count, void *const *list) {
   int code = fault("clWaitForEvents", 0, NULL);
+  busy_waits += backlog > 0;
+  if (is_reset && !hides_resets) return needs_a_wait = 0, WAITED_FOR_A_FAILURE;
   if (!code) code = BELOW(clWaitForEvents)(count, list);
   return !code && *list == failed_event ? WAITED_FOR_A_FAILURE : code;
 }
@@ -173,9 +183,11 @@ static int clWaitForEvents(uint32_t count, void *const *list) {
 static int clGetEventInfo(void *event, uint32_t what, size_t bytes, int *answer, void *written) {
   int code = fault("clGetEventInfo", 0, NULL);
   if (!code) code = BELOW(clGetEventInfo)(event, what, bytes, answer, written);
-  if (!code && event == failed_event && what == CL_EVENT_COMMAND_EXECUTION_STATUS && !*answer)
-    *answer = plan.code;
-  return code;
+  if (code || what != CL_EVENT_COMMAND_EXECUTION_STATUS) return code;
+  polls++;
+  if (event == failed_event && !*answer) *answer = plan.code;
+  if (is_reset && !hides_resets) *answer = needs_a_wait ? SUBMITTED : OUT_OF_RESOURCES;
+  return 0;
 }
 
 /* ---- Commands ---- */
@@ -184,6 +196,7 @@ static int clGetEventInfo(void *event, uint32_t what, size_t bytes, int *answer,
 
 static int counted(int code, void **event) {
   events += !code && event;
+  events_made += !code && event;
   return code;
 }
 
@@ -204,9 +217,11 @@ static int fail_late(void *queue, void **event) {
   const int code = fault(#name, event != NULL, &is_late);        \
   last_queue = queue;                                            \
   if (code) return is_late ? fail_late(queue, event) : code;     \
+  if (is_reset) return clEnqueueMarkerWithWaitList(queue, count, list, event); \
   return counted(BELOW(name)(queue, __VA_ARGS__, count, list, event), event)
 
 static int clEnqueueReadBuffer(void *queue, void *a, uint32_t b, size_t c, size_t d, void *e, WAITS) {
+  busy_waits += backlog > 0;
   ENQUEUE(clEnqueueReadBuffer, a, b, c, d, e);
 }
 static int clEnqueueWriteBuffer(void *queue, void *buffer, uint32_t b, size_t c, size_t d, void *e, WAITS) {

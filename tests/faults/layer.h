@@ -19,7 +19,7 @@ enum {
   AT_clEnqueueNDRangeKernel = 59, AT_clEnqueueNativeKernel = 61, AT_clEnqueueFillBuffer = 102,
   AT_clEnqueueMarkerWithWaitList = 105, AT_clCreateCommandQueueWithProperties = 123, ENTRIES = 256
 };
-enum { MEM_FLAGS = 0x1101, MEM_SIZE = 0x1102 };
+enum { MEM_FLAGS = 0x1101, MEM_SIZE = 0x1102, SUBMITTED = 2 };
 enum {
   DEVICE_NOT_FOUND = -1, NO_MEMORY = -4, OUT_OF_RESOURCES = -5, WAITED_FOR_A_FAILURE = -14,
   INVALID_VALUE = -30, INVALID_BUILD_OPTIONS = -43, INVALID_WORK_GROUP_SIZE = -54,
@@ -29,7 +29,7 @@ enum {
 extern void *const *below;
 #define BELOW(name) ((__typeof__(&name))below[AT_##name])
 
-extern _Atomic int64_t budget, own_bytes;
+extern _Atomic int64_t budget, own_bytes, uncounted_bytes;
 
 /* Takes on the card that the environment describes, if any, and adds its entries to the table. */
 void pose(void **table);

@@ -74,7 +74,7 @@ static int clGetDeviceIDs(void *platform, uint64_t type, uint32_t room, void *de
 static int clGetDeviceInfo(void *device, uint32_t query, REPLY) {
   const answer *found = answer_to(query);
   if (found && query == GLOBAL_FREE_MEMORY_AMD) {
-    const size_t left = budget > own_bytes ? (size_t)(budget - own_bytes) / 1024 : 0;
+    const size_t left = (size_t)(budget + uncounted_bytes - own_bytes) / 1024;
     const size_t total_and_largest[] = {left, left};
     const size_t length = target && room < sizeof total_and_largest ? sizeof left : sizeof total_and_largest;
     return reply(total_and_largest, length, room, target, written);

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from anygpu.runtime.devices import drivers
+from anygpu.runtime.devices.capacity import usable_memory
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 pytestmark = pytest.mark.usefixtures("plugin")
@@ -192,7 +193,7 @@ def test_batches_are_prefetched_to_the_device():
 
 
 def test_a_step_that_cannot_fit_says_so_at_once_and_changes_nothing(plugin):
-    count, there = tf.Variable(0.0), plugin.infos[0].memory
+    count, there = tf.Variable(0.0), usable_memory(plugin.infos[0])
 
     @tf.function
     def step(rows):

@@ -7,6 +7,7 @@ import re
 import time
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from tensorflow.python.client import timeline
 
@@ -85,6 +86,7 @@ def test_memory_info_follows_a_tensor(gpu):
 
 def test_the_configuration_of_devices(python, device):
     script = """
+        import numpy as np
         import pytest
         import tensorflow as tf
 
@@ -107,23 +109,42 @@ def test_the_configuration_of_devices(python, device):
         (used,) = report.devices
         assert used.device == "GPU:0" and used.launches and used.reserved_bytes < 16 << 20
         assert tf.fill([280 << 18], 1.0)[-1] == 1
+        assert config.experimental.get_memory_info("GPU:0")["peak"] >> 20 == 280
+        with pytest.raises(tf.errors.InternalError):
+            tf.constant(np.zeros(301 << 20, np.int8))
         with pytest.raises(tf.errors.ResourceExhaustedError, match=f"has {300 << 20} bytes"):
             tf.fill([301 << 18], 1.0)
     """
     ended = python(script, ANYGPU_VISIBLE_DEVICES="cpu,cpu", TF_CPP_MIN_LOG_LEVEL=0)
     assert str({"device_name": device.info.title}) in ended.stdout
-    assert "/device:GPU:0 with 300 MB memory" in ended.stderr
+    assert f"has no room for a tensor of {301 << 20} bytes: other tensors" in ended.stderr
     assert "stays one device, with the sum of the 2 memory limits" in ended.stderr
     assert re.search(r"Executing op Fill in device \S*GPU:0", ended.stdout + ended.stderr)
     assert "Executing op Qr in device /device:CPU:0, as a fallback" in ended.stderr
-    assert "Overriding allow_growth" not in ended.stderr
     assert "NUMA" not in ended.stderr
 
 
-def test_what_the_tests_of_the_build_answer(plugin, capfd):
+@pytest.mark.slow
+def test_a_sessions_memory_fraction_is_a_limit(python, device):
+    script = f"""
+        import pytest
+        import tensorflow.compat.v1 as tf
+
+        tf.disable_eager_execution()
+        options = tf.GPUOptions(per_process_gpu_memory_fraction={200 << 20} / {device.info.memory})
+        session = tf.Session(config=tf.ConfigProto(gpu_options=options))
+        size = tf.placeholder("int32", [])
+        filled = tf.fill([size], 1.0)
+        assert session.run(filled, {{size: 190 << 18}})[-1] == 1
+        with pytest.raises(tf.errors.ResourceExhaustedError):
+            session.run(filled, {{size: 210 << 18}})
+    """
+    python(script)
+
+
+def test_what_the_tests_of_the_build_answer(plugin):
     assert tf.test.is_built_with_cuda() == tf.sysconfig.get_build_info()["is_cuda_build"]
     assert not tf.test.is_built_with_rocm()
     assert tf.test.is_gpu_available() and tf.test.is_gpu_available(cuda_only=True)
     assert not tf.test.is_gpu_available(min_cuda_compute_capability=(3, 5))
     assert tf.test.gpu_device_name() == "/device:GPU:0"
-    assert "Overriding allow_growth" not in capfd.readouterr().err

@@ -51,6 +51,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "text", nargs="?", help="a UTF-8 file; by default Python's reference manual"
     )
     parser.add_argument("--epochs", type=positive, default=3)
+    parser.add_argument("--steps", type=positive, default=500, help="batches in an epoch")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -62,9 +63,10 @@ def run(options: argparse.Namespace) -> int:
         raise CommandError("the demo needs TensorFlow and Keras: pip install tensorflow keras")
     info, devices = best_device()
     kind = "the GPU" if info.is_gpu else "the OpenCL CPU device"
-    print(f"Training on {kind}: {info.name} ({info.platform})", flush=True)
+    print(f"Training on {kind}: {info.title} ({info.platform})", flush=True)
     text = [] if options.text is None else ["--", options.text]
-    ours = _train(devices, ["--epochs", str(options.epochs), *text], show=True)
+    length = ["--epochs", str(options.epochs), "--steps", str(options.steps)]
+    ours = _train(devices, [*length, *text], show=True)
     print("Timing the same script on stock TensorFlow...", flush=True)
     stock = _train("-1", ["--epochs", "1", "--steps", "20", "--sample", "0", *text], show=False)
     print(

@@ -1,7 +1,7 @@
 /* What Python calls, and what calls Python. cffi parses this file, less the AG_EXPORTs,
  * so it has no directives. */
 
-/* ---- Devices. An address names a region and an offset; it cannot be dereferenced. ---- */
+/* ---- Devices. An address names an allocation and an offset; it cannot be dereferenced. ---- */
 
 typedef struct ag_device ag_device;
 typedef void *(*ag_resolver)(const char *symbol);
@@ -12,15 +12,37 @@ AG_EXPORT const char *ag_bind_tensorflow(ag_resolver resolve);
 
 enum { AG_OWN_MEMORY, AG_HOST_MEMORY /* a CPU's */, AG_SHARED_MEMORY /* an integrated GPU's */ };
 
-/* `direct_queue`, if there is one, runs a command on the thread that enqueues it. */
-AG_EXPORT ag_device *ag_device_open(void *context, void *queue, void *direct_queue,
-                                    uint64_t largest_allocation, int memory);
+typedef struct {
+  void *context, *queue;
+  void *direct_queue;      /* runs a command on the thread that enqueues it; or NULL */
+  void *stamps;            /* a buffer of two words, for proving that downloads ran; or NULL */
+  void *tells_free_memory; /* the cl_device_id, if it answers AMD's query; or NULL */
+  uint64_t largest_allocation, usable_bytes;
+  uint64_t own_bytes;    /* how many of the usable ones may be in its own memory */
+  int memory;            /* its kind */
+  int spins;             /* whether a wait in the driver keeps a core busy */
+  int has_sticky_faults; /* whether a command that fails late makes all later ones fail */
+} ag_device_setup;
+
+AG_EXPORT ag_device *ag_device_open(const ag_device_setup *setup);
 /* Waits for the device, which then goes on with this queue. Returns an error or 0. */
 AG_EXPORT int ag_device_use_queue(ag_device *device, void *queue);
 AG_EXPORT uint64_t ag_device_launches(ag_device *device);
-AG_EXPORT uint64_t ag_device_reserved(ag_device *device); /* the bytes held from the driver now */
-AG_EXPORT uint64_t ag_allocate(ag_device *device, uint64_t bytes); /* 0 if there is no room */
+
+/* These give 0 if there is no room. The first makes a buffer of its own, which the driver gets back
+ * when it is released. The second uses shared ones, of at most `limit` bytes in all. */
+AG_EXPORT uint64_t ag_allocate(ag_device *device, uint64_t bytes);
+AG_EXPORT uint64_t ag_allocate_tensor(ag_device *device, uint64_t bytes, uint64_t limit);
 AG_EXPORT void ag_release(uint64_t address);
+
+typedef struct {
+  uint64_t tensors, peak; /* their bytes now, and the most since the peak was reset */
+  uint64_t reserved;      /* all that is held from the driver now */
+} ag_memory_use;
+
+AG_EXPORT ag_memory_use ag_device_memory(ag_device *device);
+AG_EXPORT void ag_reset_peak(ag_device *device);
+AG_EXPORT uint64_t ag_host_memory(void); /* its size in bytes, or 0 if that is not known */
 
 /* An error is one of OpenCL's codes, which the first three are, or one of the others. */
 enum {
@@ -30,6 +52,7 @@ enum {
   AG_LOST = 1,
   AG_FORKED,
   AG_NOT_OPEN,
+  AG_RESET, /* only as the error with which a device was lost */
   AG_INTERRUPTED
 };
 
@@ -134,10 +157,15 @@ typedef struct {
 } ag_callbacks;
 
 AG_EXPORT void ag_set_callbacks(const ag_callbacks *callbacks);
-AG_EXPORT void ag_offer_device(const char *name, const char *vendor, int64_t bytes, uint64_t largest);
+AG_EXPORT void ag_offer_device(const char *name, const char *vendor, int64_t reported, int64_t usable,
+                               uint64_t largest);
 AG_EXPORT void ag_note_unopened(int ordinal, const char *reason); /* for each later error */
-/* Changes the bytes that a step may need. TensorFlow is told of `spare` more, to set aside. */
-AG_EXPORT void ag_limit_memory(int ordinal, int64_t bytes, int64_t spare);
+AG_EXPORT ag_device *ag_offered_device(int ordinal); /* NULL unless it is open */
+/* The bytes that may be reserved, which are never more than the usable ones. A fraction is of what
+ * the driver reports, and holds for all devices that are not open yet. */
+AG_EXPORT int64_t ag_memory_limit(int ordinal);
+AG_EXPORT void ag_limit_memory(int ordinal, double bytes);
+AG_EXPORT void ag_limit_memory_to_fraction(double fraction);
 /* Called around each plan's launches, with its variables locked: first without `outputs`, then with
  * their addresses. `shapes` is at the plan's words for its first output. */
 typedef void (*ag_checker)(int64_t id, int ordinal, const ag_tensor *inputs, const uint64_t *outputs,

@@ -33,13 +33,14 @@ void ag_set_callbacks(const ag_callbacks *callbacks) {
   python_lock = os_mutex_new();
 }
 
-void ag_offer_device(const char *name, const char *vendor, int64_t bytes, uint64_t largest) {
+void ag_offer_device(const char *name, const char *vendor, int64_t reported, int64_t usable, uint64_t largest) {
   if (offered_count == MOST_DEVICES) return;
   offered_device *device = &offered[offered_count];
   device->ordinal = offered_count++;
   snprintf(device->name, sizeof device->name, "%s", name);
   snprintf(device->vendor, sizeof device->vendor, "%s", vendor);
-  device->bytes = bytes;
+  device->reported = reported;
+  device->bytes = device->usable = usable;
   device->largest_allocation = largest;
 }
 
@@ -47,9 +48,20 @@ void ag_note_unopened(int ordinal, const char *reason) {
   snprintf(offered[ordinal].unopened, sizeof offered[ordinal].unopened, "%s", reason);
 }
 
-void ag_limit_memory(int ordinal, int64_t bytes, int64_t spare) {
-  offered[ordinal].bytes = bytes;
-  offered[ordinal].spare = spare;
+ag_device *ag_offered_device(int ordinal) { return offered[ordinal].opened; }
+
+int64_t ag_memory_limit(int ordinal) { return offered[ordinal].bytes; }
+
+void ag_limit_memory(int ordinal, double bytes) {
+  offered_device *device = &offered[ordinal];
+  device->bytes = bytes < (double)device->usable ? (int64_t)bytes : device->usable;
+}
+
+void ag_limit_memory_to_fraction(double fraction) {
+  for (const offered_device *each = offered; each < offered + offered_count; each++) {
+    const int64_t whole = each->reported > each->usable ? each->reported : each->usable;
+    if (!each->opened) ag_limit_memory(each->ordinal, fraction * (double)whole);
+  }
 }
 
 /* A thread that asks for the GIL while the interpreter shuts down never returns. */

@@ -27,7 +27,7 @@ int64_t device_ticket(ag_device *device);
 bool device_is_past(ag_device *device, int64_t ticket); /* failed commands are past too */
 int device_wait(ag_device *device, int64_t ticket);
 
-/* For each number, an address that no memory is behind. */
+/* For each device's ordinal, an address that no memory is behind. */
 uint64_t phantom_address(int number);
 int phantom_number(uint64_t address); /* negative for any other address */
 ag_device *device_of(uint64_t address); /* NULL for such an address */

@@ -25,7 +25,11 @@ static const char *name_of(int error) {
 }
 
 void ag_explain(ag_device *device, int error, char *text, size_t bytes) {
-  if (error == AG_LOST) {
+  if (error == AG_LOST && ag_device_loss(device) == AG_RESET) {
+    snprintf(text, bytes,
+             "the device is lost, with all tensors on it: it no longer runs its commands, as after "
+             "a reset. The process must restart; checkpoints that it finished are whole.");
+  } else if (error == AG_LOST) {
     const int cause = ag_device_loss(device);
     snprintf(text, bytes,
              "the device is lost, with all tensors on it, since its driver reported %s (%d). The "

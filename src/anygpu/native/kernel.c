@@ -146,7 +146,6 @@ static void read_inputs(call *c) {
 
 /* ---- Running ---- */
 
-/* TensorFlow's allocator would retry for ten seconds what can never succeed. */
 static bool can_exist(const call *c, int64_t bytes) {
   if ((uint64_t)bytes <= c->device->largest_allocation) return true;
   char message[512];
@@ -282,14 +281,14 @@ static void replay(call *c, const plan *chosen) {
   if (needed > c->device->bytes) out_of_memory(c, needed);
   void *detour = NULL;
   uint64_t shared = 0;
-  for (int i = 0; i < outputs && !failed(c) && can_exist(c, word[0]); i++, word += 2 + word[1])
+  bool is_possible = !failed(c);
+  for (int i = 0; i < outputs && !failed(c) && (is_possible = can_exist(c, word[0])); i++, word += 2 + word[1])
     *slot++ = allocate_output(c, i, word, &detour, &shared);
-  for (int i = 0; i < blocks && !failed(c) && can_exist(c, block_bytes[i]); i++) {
+  for (int i = 0; i < blocks && !failed(c) && (is_possible = can_exist(c, block_bytes[i])); i++) {
     scratch[i] = allocate_scratch(c, &block_bytes[i]);
     if (scratch[i]) *slot++ = data_of(scratch[i]);
   }
-  if (tf.TF_GetCode(c->status) == TF_RESOURCE_EXHAUSTED && !strstr(tf.TF_Message(c->status), "smaller batch"))
-    out_of_memory(c, needed);
+  if (is_possible && tf.TF_GetCode(c->status) == TF_RESOURCE_EXHAUSTED) out_of_memory(c, needed);
   if (!failed(c)) word = check_bounds(c, word);
   check(c, NULL, block_bytes + blocks);
   if (!failed(c) && *word == AG_ALARM) launch_with_alarm(c, chosen->id, word, slots);

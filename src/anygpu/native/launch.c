@@ -30,11 +30,10 @@ static int set_arguments(ag_device *device, int64_t *kernel, const int64_t *laun
   uint32_t argument = 0;
   int error = 0;
   for (int64_t i = 0; i < launch[BUFFERS] && !error; i++, word += 2) {
-    const uint64_t address = slots[word[0]] + (uint64_t)word[1];
-    const int64_t offset = (int64_t)offset_of(address);
-    const region *found = region_of(address);
-    if (!found || found->device != device) return AG_INVALID_ADDRESS;
-    error = set_argument(kernel, argument++, found->serial, &found->buffer, sizeof found->buffer);
+    const place at = place_of(device, slots[word[0]] + (uint64_t)word[1]);
+    const int64_t offset = (int64_t)at.offset;
+    if (!at.region) return AG_INVALID_ADDRESS;
+    error = set_argument(kernel, argument++, at.region->serial, &at.region->buffer, sizeof at.region->buffer);
     if (!error) error = set_argument(kernel, argument++, offset, &offset, sizeof offset);
   }
   for (int64_t i = 0; i < launch[SIZES] && !error; i++) {
@@ -49,12 +48,13 @@ static int enqueue(ag_device *device, const int64_t *launch, size_t first, size_
   void *handle = (void *)(intptr_t)((const int64_t *)(intptr_t)launch[KERNEL])[HANDLE];
   const size_t group = (size_t)launch[GROUP];
   /* Waking a CPU runtime's threads costs more than one work-item gains from them. */
-  const bool is_direct = device->direct_queue && items == 1 && !first && queue_is_idle(device);
+  void *direct_queue = device->setup.direct_queue;
+  const bool is_direct = direct_queue && items == 1 && !first && queue_is_idle(device);
   const int64_t began = timeline_now();
   command added = {NULL, NULL};
-  int error = cl.clEnqueueNDRangeKernel(is_direct ? device->direct_queue : device->queue, handle, 1,
+  int error = cl.clEnqueueNDRangeKernel(is_direct ? direct_queue : device->queue, handle, 1,
                                         first ? &first : NULL, &items, &group, 0, NULL,
-                                        is_direct ? NULL : &added.event);
+                                        is_direct ? NULL : event_if_needed(device, &added, began));
   if (error) return queue_examine(device, error);
   os_store(&device->launches, device->launches + 1);
   timeline_note(began, device, AG_KERNEL, launch[LABEL], items, added.event);

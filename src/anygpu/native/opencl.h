@@ -10,10 +10,12 @@
 #define CL_MEM_USE_HOST_PTR 8
 #define CL_MEM_ALLOC_HOST_PTR 16
 #define CL_EVENT_COMMAND_EXECUTION_STATUS 0x11D3
+#define CL_DEVICE_GLOBAL_FREE_MEMORY_AMD 0x4039
 
 #define CL_EVENTS uint32_t, void *const *, void **
 
 #define OPENCL_FUNCTIONS(X)                                                                      \
+  X(int, clGetDeviceInfo, void *, uint32_t, size_t, void *, size_t *)                            \
   X(void *, clCreateBuffer, void *, uint64_t, size_t, void *, int *)                             \
   X(int, clReleaseMemObject, void *)                                                             \
   X(int, clEnqueueWriteBuffer, void *, void *, uint32_t, size_t, size_t, const void *, CL_EVENTS) \

@@ -25,6 +25,22 @@ int64_t os_unix_nanoseconds(void) {
   return (((int64_t)now.dwHighDateTime << 32 | now.dwLowDateTime) - 116444736000000000) * 100;
 }
 
+/* Sleep() and ordinary timers take 16 ms. Where there is no better one, the thread only yields. */
+void os_sleep(int64_t nanoseconds) {
+  enum { HIGH_RESOLUTION = 2 };
+  HANDLE timer = CreateWaitableTimerExW(NULL, NULL, HIGH_RESOLUTION, TIMER_ALL_ACCESS);
+  LARGE_INTEGER due;
+  due.QuadPart = -(nanoseconds / 100); /* negative means from now */
+  if (timer && SetWaitableTimer(timer, &due, 0, NULL, NULL, FALSE)) WaitForSingleObject(timer, INFINITE);
+  else SwitchToThread();
+  if (timer) CloseHandle(timer);
+}
+
+AG_EXPORT uint64_t ag_host_memory(void) {
+  MEMORYSTATUSEX status = {.dwLength = sizeof status};
+  return GlobalMemoryStatusEx(&status) ? status.ullTotalPhys : 0;
+}
+
 int64_t os_thread_id(void) { return GetCurrentThreadId(); }
 
 struct os_mutex {
@@ -59,6 +75,7 @@ void *os_python_symbol(const char *name) {
 #include <pthread.h>
 #include <sys/mman.h>
 #include <time.h>
+#include <unistd.h>
 
 static int64_t read_clock(clockid_t clock) {
   struct timespec now;
@@ -68,6 +85,16 @@ static int64_t read_clock(clockid_t clock) {
 
 int64_t os_nanoseconds(void) { return read_clock(CLOCK_MONOTONIC); }
 int64_t os_unix_nanoseconds(void) { return read_clock(CLOCK_REALTIME); }
+
+void os_sleep(int64_t nanoseconds) {
+  const struct timespec length = {nanoseconds / 1000000000, nanoseconds % 1000000000};
+  nanosleep(&length, NULL);
+}
+
+AG_EXPORT uint64_t ag_host_memory(void) {
+  const long pages = sysconf(_SC_PHYS_PAGES);
+  return pages > 0 ? (uint64_t)pages * (uint64_t)sysconf(_SC_PAGESIZE) : 0;
+}
 
 int64_t os_thread_id(void) {
 #ifdef __APPLE__

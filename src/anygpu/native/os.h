@@ -40,6 +40,14 @@ int64_t os_nanoseconds(void);
 /* The time since 1970. */
 int64_t os_unix_nanoseconds(void);
 
+/* In nanoseconds, about. */
+#ifdef _WIN32
+#define OS_SHORTEST_SLEEP 500000
+#else
+#define OS_SHORTEST_SLEEP 60000
+#endif
+void os_sleep(int64_t nanoseconds);
+
 /* What TensorFlow's profiler derives this thread's number from. */
 int64_t os_thread_id(void);
 

@@ -3,7 +3,10 @@
  * A driver may report a failure only in the event of the command that failed, and run the later
  * ones all the same. So every event is kept until its status has been read, and no data reaches
  * the host before that. A failure found this late means that some tensor holds garbage and nobody
- * knows which, so the device counts as lost. */
+ * knows which, so the device counts as lost.
+ *
+ * Where faults are sticky, a later event tells as much. Only the commands that use the host's
+ * memory then have events, and a marker is added when something has to wait for the others. */
 #include "queue.h"
 
 #include <stdlib.h>
@@ -11,24 +14,33 @@
 enum {
   FIRST_WINDOW = 16,
   LONGEST_WAIT = 100000000, /* nanoseconds that a window should take at most */
+  PATIENCE = 1000000000,    /* nanoseconds of polling; Intel's driver finds a hang only in a wait */
 };
 
 opencl_api cl;
 static int64_t generation;
 
-ag_device *ag_device_open(void *context, void *queue, void *direct_queue, uint64_t largest,
-                          int memory) {
+const char *ag_bind_opencl(ag_resolver resolve) {
+  static bool is_bound;
+  if (is_bound) return NULL; /* other devices may be calling these by now */
+#define RESOLVE(result, name, ...) \
+  if (!(cl.name = (result(*)(__VA_ARGS__))resolve(#name))) return #name;
+  OPENCL_FUNCTIONS(RESOLVE)
+  is_bound = true;
+  return NULL;
+}
+
+ag_device *ag_device_open(const ag_device_setup *setup) {
   ag_device *device = calloc(1, sizeof *device);
   if (!device) return NULL;
-  device->context = context;
-  device->queue = queue;
-  device->direct_queue = direct_queue;
-  device->largest_allocation = largest;
-  device->memory = memory;
+  device->setup = *setup;
+  device->queue = setup->queue;
   device->generation = generation;
   device->window = FIRST_WINDOW;
+  device->polled = -1;
   device->lock = os_mutex_new();
-  if (device->lock) return device;
+  if (device->lock && (device->heap = heap_new())) return device;
+  if (device->lock) os_mutex_delete(device->lock);
   free(device);
   return NULL;
 }
@@ -71,31 +83,55 @@ int event_state(void *event) {
   return error ? error : state;
 }
 
-static int wait_for(void *event) {
+/* A sleep is at most a sixteenth of the wait so far, which bounds the time that it can lose. */
+static void poll_for(void *event) {
+  const int64_t start = os_nanoseconds();
+  for (int64_t waited = 0; waited < PATIENCE && event_state(event) > 0; waited = os_nanoseconds() - start)
+    if (waited > 16 * OS_SHORTEST_SLEEP) os_sleep(waited < 32000000 ? waited / 32 : 1000000);
+}
+
+/* Only a real wait makes a command's results visible, so one follows the polling. */
+int event_wait(const ag_device *device, void *event) {
+  if (device->setup.spins) poll_for(event);
   int error = cl.clWaitForEvents(1, &event), state = error ? event_state(event) : 0;
   return state > 0 ? error : state; /* the event knows the cause better than the wait does */
 }
 
+/* The first command from this one on that has an event. If none has, the newest gets a marker's,
+ * and is still without one only if the device is lost. */
+static int64_t with_event(ag_device *device, int64_t ticket) {
+  while (ticket < device->issued && !command_of(device, ticket)->event) ticket++;
+  command *found = command_of(device, ticket);
+  if (!found->event) {
+    void *marker;
+    const int error = cl.clEnqueueMarkerWithWaitList(device->queue, 0, NULL, &marker);
+    if (!error) found->event = marker;
+    lose(device, error ? error : cl.clFlush(device->queue));
+  }
+  return ticket;
+}
+
 static void retire_until(ag_device *device, int64_t ticket, bool waits) {
   while (device->retired < ticket) {
-    command *oldest = command_of(device, device->retired + 1);
+    const int64_t next = with_event(device, device->retired + 1);
+    command *oldest = command_of(device, next);
     int state = event_state(oldest->event);
     if (state > 0 && !waits) return;
-    if (state > 0) state = wait_for(oldest->event);
+    if (state > 0) state = event_wait(device, oldest->event);
     lose(device, state);
-    cl.clReleaseEvent(oldest->event);
+    if (oldest->event) cl.clReleaseEvent(oldest->event);
     if (!state) free(oldest->staged); /* a driver in trouble may yet read it */
-    os_store(&device->retired, device->retired + 1);
+    os_store(&device->retired, next);
   }
 }
 
 /* One wait for the last command wakes this thread once, not once for each. */
 static int catch_up(ag_device *device, int64_t ticket) {
   if (device->retired < ticket) {
-    void *event = command_of(device, ticket)->event;
+    void *event = command_of(device, with_event(device, ticket))->event;
     if (event_state(event) > 0) {
       lose(device, cl.clFlush(device->queue));
-      if (!device->lost) cl.clWaitForEvents(1, &event);
+      if (!device->lost) event_wait(device, event);
     }
     retire_until(device, ticket, true);
   }
@@ -115,11 +151,19 @@ static bool is_known_past(ag_device *device, int64_t ticket) {
   return !device || device->generation != generation || os_load(&device->retired) >= ticket;
 }
 
+static bool has_stalled(ag_device *device) {
+  const int64_t now = os_nanoseconds();
+  if (device->polled != device->retired) device->polled = device->retired, device->polled_since = now;
+  return now - device->polled_since > PATIENCE;
+}
+
 bool device_is_past(ag_device *device, int64_t ticket) {
   if (is_known_past(device, ticket)) return true;
   os_lock(device->lock);
   retire_until(device, ticket, device->lost != 0);
+  const bool must_wait = device->retired < ticket && has_stalled(device);
   os_unlock(device->lock);
+  if (must_wait) device_wait(device, ticket);
   return is_known_past(device, ticket);
 }
 
@@ -127,10 +171,10 @@ bool device_is_past(ag_device *device, int64_t ticket) {
 int device_wait(ag_device *device, int64_t ticket) {
   if (is_known_past(device, ticket)) return device_fault(device);
   os_lock(device->lock);
-  void *event = device->retired < ticket ? command_of(device, ticket)->event : NULL;
+  void *event = device->retired < ticket ? command_of(device, with_event(device, ticket))->event : NULL;
   if (event && !cl.clRetainEvent(event)) {
     os_unlock(device->lock);
-    cl.clWaitForEvents(1, &event);
+    event_wait(device, event);
     cl.clReleaseEvent(event);
     os_lock(device->lock);
   }
@@ -176,6 +220,7 @@ int queue_examine(ag_device *device, int error) {
 /* Ticks are estimates, so the window follows how long the device really takes over one. */
 static int start_window(ag_device *device) {
   const int64_t start = os_nanoseconds();
+  with_event(device, device->issued); /* the next milestone */
   lose(device, cl.clFlush(device->queue));
   const int error = catch_up(device, device->milestone);
   const int64_t waited = os_nanoseconds() - start;

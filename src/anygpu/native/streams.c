@@ -3,6 +3,8 @@
  *
  * TensorFlow aborts if an event fails, so none does: the device remembers its fault instead, and
  * the next copy or op reports it. */
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "tensorflow.h"
@@ -73,13 +75,27 @@ static unsigned char unavailable(void) { return 0; }
 
 /* ---- Memory ---- */
 
+/* A callback has no status. For a copy to the device, TensorFlow itself says no more than "Dst
+ * tensor is not initialized". */
+static void tell_of_refusal(const offered_device *ours, uint64_t bytes) {
+  const uint64_t used = ag_device_memory(ours->opened).tensors, limit = (uint64_t)ours->bytes;
+  char cause[160];
+  if (bytes > ours->largest_allocation)
+    snprintf(cause, sizeof cause, "its largest allocation is %" PRIu64 " bytes", ours->largest_allocation);
+  else
+    snprintf(cause, sizeof cause, "other tensors hold %" PRIu64 " of its %" PRIu64 " bytes%s", used, limit,
+             used + bytes > limit ? "" : ", and the driver has no more to give; other programs may hold it");
+  fprintf(stderr, "anygpu: GPU:%d (%s) has no room for a tensor of %" PRIu64 " bytes: %s\n", ours->ordinal,
+          ours->name, bytes, cause);
+}
+
 static void allocate(const se_device *device, uint64_t bytes, int64_t space, se_memory *memory) {
   (void)space;
-  offered_device *ours = device->handle;
-  uint64_t address = ag_allocate(ours->opened, bytes);
-  /* TensorFlow would retry for ten seconds and then blame memory. This way, what uses it fails. */
-  if (!address && device_fault(ours->opened))
-    address = phantom_address(ours->phantoms++ * MOST_DEVICES + ours->ordinal);
+  const offered_device *ours = device->handle;
+  uint64_t address = ag_allocate_tensor(ours->opened, bytes, (uint64_t)ours->bytes);
+  /* TensorFlow would blame memory. This way, what uses the tensor fails, with the true cause. */
+  if (!address && device_fault(ours->opened)) address = phantom_address(ours->ordinal);
+  if (!address && bytes) tell_of_refusal(ours, bytes);
   memory->struct_size = sizeof *memory;
   memory->opaque = (void *)(uintptr_t)address;
   memory->size = memory->opaque ? bytes : 0;
@@ -101,8 +117,7 @@ static void deallocate_on_host(const se_device *device, void *memory) {
 }
 
 static unsigned char memory_usage(const se_device *device, int64_t *available, int64_t *total) {
-  *total = device->handle->bytes;
-  *available = *total + device->handle->spare;
+  *available = *total = device->handle->bytes;
   return 1;
 }
 
@@ -199,7 +214,7 @@ static void upload_now(const se_device *device, se_memory *target, const void *s
 /* A copy between devices runs on the source's stream, and may fail at its other end. */
 static offered_device *at_fault(const se_device *device, uint64_t target) {
   if (device_fault(device->handle->opened)) return device->handle;
-  if (phantom_number(target) >= 0) return &offered[phantom_number(target) % MOST_DEVICES];
+  if (phantom_number(target) >= 0) return &offered[phantom_number(target)];
   ag_device *other = device_of(target);
   for (int i = 0; other && i < offered_count; i++)
     if (other == offered[i].opened && device_fault(other)) return &offered[i];
@@ -257,7 +272,7 @@ static void create_executor(const se_platform *platform, se_table_request *reque
   static const function entries[] = {
       F(allocate), F(deallocate), F(allocate_on_host), F(deallocate_on_host),
       NULL, NULL, /* unified memory */
-      F(unavailable), /* allocator statistics, which the BFC allocator keeps itself */
+      F(unavailable), /* allocator statistics, which TensorFlow never asks for */
       F(memory_usage), F(create_stream), F(destroy_stream),
       nothing, nothing, /* dependencies and status of streams: one queue is always in order */
       F(create_event), F(destroy_event), F(event_status), F(record_event),
@@ -303,8 +318,8 @@ AG_EXPORT void SE_InitPlugin(se_registration *registration, void *status) {
   };
   registration->platform->name = "ANYGPU";
   registration->platform->type = "GPU";
-  registration->platform->bfc_allocator = 1;
-  registration->platform->force_memory_growth = 1;
+  /* TensorFlow's own allocator would ask for regions of doubling sizes, and hide what it needs. */
+  registration->platform->bfc_allocator = 0;
   fill_table(registration->platform_functions, entries, sizeof entries / sizeof *entries);
   registration->destroy_platform = registration->destroy_platform_functions = nothing;
 }

@@ -74,9 +74,8 @@ typedef struct {
   int ordinal;
   char name[256], vendor[256];
   char unopened[256]; /* why it could not be opened */
-  int64_t bytes, spare;
+  int64_t reported, usable, bytes; /* of memory; the last is what may be reserved */
   uint64_t largest_allocation;
-  int phantoms;      /* the allocations since it stopped working */
   ag_device *opened; /* NULL until TensorFlow makes a stream */
 } offered_device;
 

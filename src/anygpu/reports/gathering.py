@@ -25,6 +25,7 @@ from anygpu.reports.tracks import Levels, Spans
 from anygpu.runtime import labels, timeline
 from anygpu.runtime.counters import counters
 from anygpu.runtime.device import Device
+from anygpu.runtime.devices.capacity import usable_memory
 from anygpu.runtime.native import lib
 
 _T = TypeVar("_T", KernelUse, Copies, Fallback, Rebuild)
@@ -50,7 +51,7 @@ class _Watched:
     def __init__(self, number: int, device: Device, reserved: int, earlier_peak: int) -> None:
         info, self.profile = device.info, device.profile
         driver = f"{info.platform} {info.driver}"
-        self.use = DeviceUse(f"GPU:{number}", info.title, info.kind, driver, info.memory)
+        self.use = DeviceUse(f"GPU:{number}", info.title, info.kind, driver, usable_memory(info))
         self.reserved = self.use.reserved_bytes = reserved
         self.allocator_peak, self.in_use, self.levels = earlier_peak, 0, Levels()
 

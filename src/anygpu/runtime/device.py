@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,17 @@ from anygpu.kernels.profile import Profile
 from anygpu.runtime import forks
 from anygpu.runtime.builds import Builder
 from anygpu.runtime.devices import drivers
+from anygpu.runtime.devices.capacity import own_memory, usable_memory
 from anygpu.runtime.devices.info import DeviceInfo
 from anygpu.runtime.errors import DeviceError as DeviceError
 from anygpu.runtime.errors import explain
 from anygpu.runtime.native import bind, ffi, lib
 
 _ON_CALLING_THREAD = 1 << 31  # CL_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL
+# These two drivers spin while they wait, and a fault ends their context. AMD's may fail one command
+# and run the next, and any other driver is taken to do so too.
+_NVIDIA_OR_INTEL_GPU = re.compile("NVIDIA CUDA|Intel.*Graphics")
+_STAMP_BYTES = 16
 
 
 class Device:
@@ -44,13 +50,32 @@ class Device:
         self._direct_queue = None
         if not profile.is_gpu and "cl_intel_exec_by_local_thread" in info.extensions:
             self._direct_queue = cl.CommandQueue(self.context, handle, _ON_CALLING_THREAD)
-        objects = (self.context, self._queue, self._direct_queue)
-        memory = lib.AG_SHARED_MEMORY if info.shares_memory else lib.AG_OWN_MEMORY
-        memory = memory if info.is_gpu else lib.AG_HOST_MEMORY
-        pointers = [ffi.cast("void *", x.int_ptr if x else 0) for x in objects]
-        self.native = lib.ag_device_open(*pointers, info.largest_allocation, memory)
+        self._stamps = None
+        if info.is_gpu:
+            self._stamps = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, _STAMP_BYTES)
+        self.native = lib.ag_device_open(self._setup())
         if not self.native:
             raise MemoryError("the host has no room for a device's queue")
+
+    def _setup(self) -> Any:
+        info = self.info
+        tells_free_memory = info.is_gpu and "cl_amd_device_attribute_query" in info.extensions
+        is_nvidia_or_intel = info.is_gpu and bool(_NVIDIA_OR_INTEL_GPU.search(info.platform))
+        gpu_memory = lib.AG_SHARED_MEMORY if info.shares_memory else lib.AG_OWN_MEMORY
+        fields = {
+            "context": _handle_of(self.context),
+            "queue": _handle_of(self._queue),
+            "direct_queue": _handle_of(self._direct_queue),
+            "stamps": _handle_of(self._stamps),
+            "tells_free_memory": _handle_of(self.handle if tells_free_memory else None),
+            "largest_allocation": info.largest_allocation,
+            "usable_bytes": usable_memory(info),
+            "own_bytes": own_memory(info),
+            "memory": gpu_memory if info.is_gpu else lib.AG_HOST_MEMORY,
+            "spins": is_nvidia_or_intel,
+            "has_sticky_faults": is_nvidia_or_intel,
+        }
+        return ffi.new("ag_device_setup *", fields)
 
     @property
     def launches(self) -> int:
@@ -59,7 +84,7 @@ class Device:
     @property
     def reserved(self) -> int:
         """The bytes that are held from the driver now."""
-        return int(lib.ag_device_reserved(self.native))
+        return int(lib.ag_device_memory(self.native).reserved)
 
     def keep_times(self, wanted: bool) -> None:
         """A queue that times its commands is slower on some drivers, so it serves only then."""
@@ -68,7 +93,7 @@ class Device:
             timed = cl.command_queue_properties.PROFILING_ENABLE
             self._timed_queue = cl.CommandQueue(self.context, self.handle, timed)
             bind(lib.ag_bind_timeline, drivers.function_address)
-        queue = ffi.cast("void *", (self._timed_queue if wanted else self._queue).int_ptr)
+        queue = _handle_of(self._timed_queue if wanted else self._queue)
         self.check(lib.ag_device_use_queue(self.native, queue), "waiting")
 
     def check(self, error: int, action: str) -> None:
@@ -107,6 +132,11 @@ class Device:
 
 def pointer_to(array: Array) -> Any:
     return ffi.cast("void *", array.ctypes.data)
+
+
+def _handle_of(wrapped: Any) -> Any:
+    """Of one of pyopencl's objects, or NULL for None."""
+    return ffi.cast("void *", 0 if wrapped is None else wrapped.int_ptr)
 
 
 def _find(info: DeviceInfo, libraries: Sequence[str]) -> Any:

@@ -58,12 +58,8 @@ def set_defaults() -> None:
     # Folding would compute on the CPU unseen, and keep masks as large as the scores of attention.
     passes = ("layout_optimizer", "remapping", "constant_folding")
     config.set_optimizer_experimental_options(dict.fromkeys(passes, False))
-    # After `set_memory_growth`, a script could no longer choose that for one device alone.
-    growth = {"allow_growth": True}
     if getattr(context.context(), "_config", True) is None:
         context.context()._config = config_pb2.ConfigProto(
-            gpu_options=growth,
-            pluggable_device_options=growth,
             graph_options={"rewrite_options": {"memory_optimization": "NO_MEM_OPT"}},
         )
 

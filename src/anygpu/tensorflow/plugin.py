@@ -18,6 +18,7 @@ from anygpu.kernels.profile import Profile
 from anygpu.messages import say
 from anygpu.runtime import forks, interrupts, timeline
 from anygpu.runtime.device import Device
+from anygpu.runtime.devices.capacity import usable_memory
 from anygpu.runtime.devices.info import DeviceInfo
 from anygpu.runtime.native import ffi, lib
 from anygpu.settings import settings
@@ -77,7 +78,8 @@ class Plugin:
         lib.ag_set_callbacks(ffi.new("ag_callbacks *", self._callbacks))
         for info in self.infos:
             name, vendor = info.title.encode(), info.vendor.encode()
-            lib.ag_offer_device(name, vendor, info.memory, info.largest_allocation)
+            sizes = info.memory, usable_memory(info), info.largest_allocation
+            lib.ag_offer_device(name, vendor, *sizes)
         atexit.register(self._exit)
         self._profiler = Profiler()
         self._checker = Checker(self._to_check) if settings().check else None

@@ -20,7 +20,6 @@ def configs_agree_with_the_device(module: Any) -> None:
     def start(self: Any, target: Any = "", graph: Any = None, config: Any = None) -> None:
         if isinstance(config, module.config_pb2.ConfigProto) and config.device_count.get("GPU", 1):
             config = copy.deepcopy(config)
-            config.gpu_options.allow_growth = config.pluggable_device_options.allow_growth = True
             passes = config.graph_options.rewrite_options
             passes.layout_optimizer = passes.remapping = passes.implementation_selector = passes.OFF
             passes.memory_optimization = passes.NO_MEM_OPT
