@@ -39,10 +39,10 @@ from anygpu.tensorflow.arguments import Argument, arguments_of
 from anygpu.tensorflow.checking import Checker
 from anygpu.tensorflow.control import on_cpu
 from anygpu.tensorflow.control.executor_lists import item_sum
-from anygpu.tensorflow.disguise import Disguise
 from anygpu.tensorflow.nodes import INT32, VARIANT
 from anygpu.tensorflow.planner import Planner, Refusal, Source, Words
 from anygpu.tensorflow.profiler import Profiler
+from anygpu.tensorflow.reference_variables import ReferencesAsResources
 from anygpu.tensorflow.subgraph import Subgraph
 
 _EXIT_SECONDS = 10  # how long the interpreter's exit waits for calls in other threads
@@ -199,9 +199,9 @@ class Plugin:
                 capi.node_names(item, x) for x in ("NodesToPreserve", "FetchNodes")
             )
             rejoined, has_float64 = stacking.rejoin(graph), all(x.fp64 for x in self.profiles)
-            disguise = Disguise(graph, preserved, fetched)
+            as_resources = ReferencesAsResources(graph, preserved, fetched)
             if rewrite.form_clusters(graph, preserved, fetched, has_float64) or rejoined:
-                disguise.drop()
+                as_resources.restore()
                 rewritten = graph.SerializeToString()
                 lib.ag_set_graph(result, rewritten, len(rewritten))
         except Exception as error:

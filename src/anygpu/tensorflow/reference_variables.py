@@ -1,4 +1,4 @@
-"""Clustering a graph with reference variables, by dressing them as resource variables meanwhile.
+"""Clustering a graph with reference variables, by treating them as resource variables meanwhile.
 
 A read of a reference is its buffer, not a copy, so whatever uses it sees the updates that ran
 before. Here each use gets a read of its own: after the updates that it waits for, or else before
@@ -22,7 +22,7 @@ from anygpu.tensorflow.subgraph import INPUTS
 _VARIABLES = ("Variable", "VariableV2")
 
 
-class Disguise:
+class ReferencesAsResources:
     def __init__(self, graph: Any, preserved: Collection[str], fetched: Collection[str]) -> None:
         """Changes the graph in place. What is preserved but not fetched may be fed."""
         self._graph, self._preserved = graph, preserved
@@ -34,7 +34,7 @@ class Disguise:
         if CLUSTER_OP not in ops and not ops.isdisjoint(_VARIABLES):
             flow = Flow(graph)
             self._find_aliases(flow, fetched)
-            self._dress(flow)
+            self._convert(flow)
 
     def _find_aliases(self, flow: Flow, fetched: Collection[str]) -> None:
         """Only of variables that are updated, and whose every use is plain to see."""
@@ -72,7 +72,7 @@ class Disguise:
             unfit.update(*spoiled)
         self._aliases = {name: x for name, x in aliases.items() if x in updated - unfit}
 
-    def _dress(self, flow: Flow) -> None:
+    def _convert(self, flow: Flow) -> None:
         writers: dict[str, set[str]] = defaultdict(set)
         after: dict[str, frozenset[str]] = {}  # the updates that run before each node has ended
         for name in flow.order:
@@ -166,7 +166,7 @@ class Disguise:
         self._reads.add(name)
         return name
 
-    def drop(self) -> None:
+    def restore(self) -> None:
         """After clustering: hand the references to the clusters, and to what stayed outside."""
         if not self._handles:
             return
