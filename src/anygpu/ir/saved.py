@@ -50,7 +50,7 @@ def encode(graph: Graph, scope: Scope) -> dict[str, Any]:
     writer = _Writer(scope)
     return {
         "symbols": [symbol.example for symbol in scope.symbols],
-        "restless": scope.restless,
+        "restless": scope.sizes_change,
         "graph": writer.graph(graph),
         "sizes": writer.sizes,
     }

@@ -13,6 +13,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar, cast
 
 Size: TypeAlias = "int | Expr"
@@ -21,13 +22,24 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 Memo: TypeAlias = dict[object, Any]
 _R = TypeVar("_R")
 
-_SHARED: Memo = {}  # for expressions without symbols
+# Stands for the memo of an expression without symbols, which belongs to no scope. It stays empty.
+_SHARED = cast(Memo, MappingProxyType({}))
 _MOST_REMEMBERED = 1 << 17
+
+
+class _Arguments(tuple[object, ...]):
+    """Compares as the sizes' texts do: comparing the sizes themselves would record guards."""
+
+    values: tuple[object, ...]
 
 
 def remembered(function: Callable[..., _R]) -> Callable[..., _R]:
     """For a function of sizes and tuples of sizes that records no guard. A network repeats its
     shapes, and this arithmetic is most of the time that compiling takes."""
+
+    @functools.lru_cache(_MOST_REMEMBERED // 4)
+    def without_symbols(arguments: _Arguments) -> _R:
+        return function(*arguments.values)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> _R:
@@ -41,6 +53,10 @@ def remembered(function: Callable[..., _R]) -> Callable[..., _R]:
             key.append(None)
         if memo is None:
             return function(*arguments)
+        if memo is _SHARED:
+            keyed = _Arguments(key)
+            keyed.values = arguments
+            return without_symbols(keyed)
         if (found := memo.get(whole := tuple(key))) is None:
             if len(memo) > _MOST_REMEMBERED:
                 memo.clear()
@@ -66,8 +82,8 @@ class Guard:
 class Scope:
     """The symbols of one program, and what compiling it assumed about them."""
 
-    def __init__(self, restless: bool = False) -> None:
-        self.restless = restless  # whether the sizes have been seen to change from call to call
+    def __init__(self, sizes_change: bool = False) -> None:
+        self.sizes_change = sizes_change  # whether they have been seen to, from call to call
         self.memo: Memo = {}
         self.symbols: list[Symbol] = []
         self.guards: dict[str, Guard] = {}  # by their text, in the order in which they were asked
@@ -325,6 +341,8 @@ def greatest(a: Size, b: Size) -> Size:
 
 def as_factor(extent: Size) -> Size:
     """A positive size as a single product, so that strides made of it can be divided out."""
+    if varies(extent):
+        raise Undecided(f"the extent {extent} has no single value")
     return Call("extent", extent).expr() if len(terms_of(extent)) > 1 else extent
 
 
@@ -387,7 +405,7 @@ def by_position(size: Size) -> Mapping[Monomial, Size]:
     for monomial, c in terms_of(size).items():
         varying = tuple(atom for atom in monomial if atom.varies)
         groups.setdefault(varying, {})[tuple(a for a in monomial if not a.varies)] = c
-    return {varying: polynomial(terms) for varying, terms in groups.items()}
+    return MappingProxyType({varying: polynomial(terms) for varying, terms in groups.items()})
 
 
 def never_negative(size: Size) -> bool:

@@ -268,22 +268,22 @@ def _continues(offset: Size, outer: Axis, inner: Axis) -> bool:
     return long is not None and short is not None and same(long, short * inner.extent)
 
 
-def _is_restless(size: Size) -> bool:
-    return any(isinstance(atom, Symbol) and atom.scope.restless for atom in leaves(size))
+def _changes_between_calls(size: Size) -> bool:
+    return any(isinstance(atom, Symbol) and atom.scope.sizes_change for atom in leaves(size))
 
 
 def looks_within(size: Size, limit: int) -> bool:
     """`size <= limit` for the example. A size that keeps changing gets room to grow."""
-    return hint(size) * (_HEADROOM if _is_restless(size) else 1) <= limit
+    return hint(size) * (_HEADROOM if _changes_between_calls(size) else 1) <= limit
 
 
 def roughly_within(size: Size, limit: int, slack: int = 4) -> bool:
     """`size <= limit`, for choices that affect only speed.
 
     The guard holds until the size is off by the factor `slack`, so sizes that wander around
-    a limit do not each compile a program. A restless size keeps the choice for large sizes
+    a limit do not each compile a program. A size that changes keeps the choice for large sizes
     however small it gets: small work is soon done under any schedule.
     """
     if looks_within(size, limit):
         return size <= limit * slack
-    return not _is_restless(size) and not size > limit // slack
+    return not _changes_between_calls(size) and not size > limit // slack

@@ -31,6 +31,9 @@ class Constant:
     signature: tuple[object, ...]  # what a program is always specialised on
     integers: tuple[int, ...]
 
+    def __post_init__(self) -> None:
+        self.array.flags.writeable = False  # traces share it
+
     def value(self, sizes: Iterator[Size]) -> Value:
         """`sizes` yields what stands for each of the integers."""
         own, dtype = [next(sizes) for _ in self.integers], self.array.dtype

@@ -180,7 +180,7 @@ class Planner:
         integers: Sequence[int],
         varying: set[int],
     ) -> _Variant:
-        scope = Scope(restless=self.subgraph.is_cluster)
+        scope = Scope(sizes_change=self.subgraph.is_cluster)
         # Integers that are equal now share a symbol. 0 and 1 change what ops do, so they are fixed.
         symbols: dict[int, Size] = {}
         for k, integer in enumerate(integers):

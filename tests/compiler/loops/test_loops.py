@@ -138,7 +138,7 @@ def test_no_iterations_and_no_rows(either):
 
 
 def test_one_program_serves_any_batch_and_length(either):
-    scope = Scope(restless=True)
+    scope = Scope(sizes_change=True)
     length, rows = scope.symbol(9), scope.symbol(6)
     arrays = (*lstm_inputs(9, 6, 7), holes(9, 6))
     shapes = [(length, rows, 3), (rows, 7), (3, 28), (7, 28), (length, rows)]
