@@ -183,7 +183,7 @@ def test_blocks_are_as_long_as_the_budget_allows(profile, iterations, wide, expe
     ("function", "profile"), [(nearest, "cpu16"), (gradient, "gfx803"), (masked_cell, "gfx803")]
 )
 def test_one_program_serves_all_long_trip_counts(device_as, small_budget, function, profile):
-    device, scope = device_as(profile), Scope(restless=True)
+    device, scope = device_as(profile), Scope(sizes_change=True)
     graph = sized(function, scope.symbol(39), 6, 5, 70)
     executable = standalone.build(device, graph, scope)
     for iterations in (39, 40, 41, 42, 64, 65):

@@ -101,7 +101,7 @@ class _Writer:
             self._prepare(phase, split)
 
         each_turn = self.effort * self.lanes + _PHASE_EFFORT * len(work.active.phases)
-        length = max(_EFFORT_PER_LAUNCH // each_turn, 1)
+        length = max(_EFFORT_PER_LAUNCH // max(each_turn, 1), 1)  # a body may do nothing
         piece = Turn(f"{work.turn.name}_piece", as_factor(ceil_div(work.turn.extent, length)))
         with code.block(f"if ({code.index(piece.expr())} == 0)"):
             for start in work.start:
