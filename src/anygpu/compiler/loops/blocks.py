@@ -77,7 +77,7 @@ def _is_cell(loop: OpenLoop) -> bool:
 
 
 def _sequence_bytes(loop: OpenLoop) -> Size:
-    """Of the tensors that the loop steps through, and of those that it emits."""
+    """Of the tensors that each iteration reads a part of, and of those that the loop emits."""
     inside = loop.inside()
     inputs = {x.operands[0] for x in inside if x.op is Op.VIEW} - inside
     return _bytes(inputs) + loop.trip_count * _bytes(loop.emitted)
