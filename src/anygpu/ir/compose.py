@@ -75,7 +75,7 @@ def narrow(x: Value, axis: int, start: Size, length: Size) -> Value:
 
 
 def item(x: Value, position: Size) -> Value:
-    """`x[position]`. In a loop's body, the position may depend on the turn."""
+    """`x[position]`. In a loop's body, the position may depend on the iteration."""
     return narrow(x, 0, position, 1).reshape(x.shape[1:])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from anygpu.analysis import offline
 from anygpu.analysis.cases.recurrent import Recurrent
 from anygpu.compiler import memory
+from anygpu.compiler.loops import blocks
 from anygpu.compiler.program import compile_graph, optimize
 from anygpu.ir import evaluate
 from anygpu.ir.compose import concat, full, item, matmul, narrow, parameter, scatter, where
@@ -382,6 +384,34 @@ def test_random_bodies(either, moves, kept, rows):
         return run(4, [h, tanh(h)], iterate)
 
     checked(either, function, noise(4, rows, 5), noise(rows, 5), noise(5, 5), holes(4, rows))
+
+
+@settings(max_examples=60)
+@given(
+    moves=st.lists(st.tuples(st.sampled_from(MOVES), picks, picks), min_size=2, max_size=6),
+    kept=st.tuples(picks, picks, picks),
+    length=st.integers(1, 11),
+    budget=st.sampled_from([100, 600, 1200, 2500]),
+)
+def test_random_bodies_in_blocks(moves, kept, length, budget):
+    """The passes alone: NumPy evaluates what they give."""
+
+    def function(run, x, h, u, flags):
+        def iterate(t, state):
+            values = [h, state[0], item(x, t), matmul(item(x, length - 1 - t), u)]
+            for move, a, b in moves:
+                operands = (values[-1 - k % len(values)] for k in (a, b))
+                values.append(move(*operands, column(flags, t), u))
+            left, right, emitted = (values[-1 - k % len(values)] for k in kept)
+            total = state[1] + matmul(left.transpose([1, 0]), right) * 0.125
+            return [tanh(values[-1]), total + matmul(h.transpose([1, 0]), tanh(right))], [emitted]
+
+        return run(length, [h, u], iterate)
+
+    arrays = noise(length, 3, 5), noise(3, 5), noise(5, 5), holes(length, 3)
+    with mock.patch.multiple(blocks, BUDGET=budget, CELL_BUDGET=budget):
+        graph = optimize(graph_with(loop, function, arrays), PROFILES["gfx803"])
+    assert_right(evaluate.run(graph, arrays), function, arrays)
 
 
 @pytest.mark.skipif(not shutil.which("clang-19"), reason="needs clang-19")

@@ -90,7 +90,7 @@ def keeps_rows_apart(loop: OpenLoop, rows: Size, sources: Collection[Node]) -> b
 
 
 def independent_rows(loop: OpenLoop) -> Size:
-    """The length of the state's first axis if its rows never meet, and otherwise 1."""
+    """The length of the state's first axis if its rows are independent, and otherwise 1."""
     leads = (next((x for x in node.shape if not same(x, 1)), 1) for node in loop.state)
     rows = next((x for x in leads if not same(x, 1)), 1)
     return rows if keeps_rows_apart(loop, rows, loop.state) else 1
