@@ -26,6 +26,7 @@ from anygpu.runtime.counters import counters
 from anygpu.runtime.device import Device
 from anygpu.runtime.devices import discovery
 from anygpu.runtime.devices.info import profile_for
+from anygpu.runtime.native import lib
 from anygpu.settings import settings
 
 GPU_PROFILE = os.environ.get("ANYGPU_TEST_PROFILE", "gfx803")
@@ -97,6 +98,17 @@ def plugin():
     yield startup.plugin
     # Plainer schedules would otherwise hide a kernel of ours that does not build.
     assert not any(device.retreats for device in startup.plugin.devices.values())
+
+
+@pytest.fixture(autouse=True)
+def no_failed_check_is_left():
+    """It would be raised in whichever test next reads from the device."""
+    yield
+    if (startup := sys.modules.get("anygpu.tensorflow.startup")) and startup.plugin:
+        from anygpu.tensorflow import capi
+
+        for ordinal in startup.plugin.devices:
+            capi.call(lib.ag_raise_failed_check, ordinal)
 
 
 @pytest.fixture(params=TF_DEVICES)

@@ -220,7 +220,26 @@ def check_control_c_stops_a_step_of_hours():
         )
         driver.item_nanoseconds = 0
         print(f"Ctrl-C in a step: {seconds:.2f} s")
+        assert int(slow.optimizer.iterations) == 0
+        np.testing.assert_equal(model.get_weights(), new_model().get_weights())
         can_be_saved(model)
+
+
+def check_a_step_that_has_begun_to_update_finishes():
+    def step():
+        first, second = variables
+        first.assign_add(tf.ones_like(first))
+        count = tf.size(tf.unique(first[:2]).y)  # it is 1, and splits the step in two clusters
+        second.assign_add(tf.ones_like(second) * tf.cast(count, tf.float32))
+
+    with tf.device(f"GPU:{USABLE[0]}"):
+        variables = [tf.Variable(np.zeros(300_000, "f")) for _ in range(2)]
+        device, function = plugin.devices[USABLE[0]], tf.function(step, autograph=False)
+        for count in (1, 2):
+            before, driver.item_nanoseconds = device.launches, 3000
+            press_control_c(lambda before=before: device.launches > before, function)
+            driver.item_nanoseconds = 0
+            assert [set(x.numpy()) for x in variables] == [{count}] * 2
 
 
 if __name__ == "__main__":

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from op_table.row import Var
 
+from anygpu.ir import checks
 from anygpu.ir.complex import bits_of
 from anygpu.ir.compose import literal, parameter
 from anygpu.ir.dtypes import UINT64
 from anygpu.ir.evaluate import evaluate
 from anygpu.ir.functions import NoReference
 from anygpu.ir.graph import Op, in_order
-from anygpu.ir.sizes import Scope
+from anygpu.ir.sizes import Scope, hint
 from anygpu.tensorflow.data_sizes import answering, by_evaluating
 from anygpu.tensorflow.lower import draws_random, input_kinds, lower, obstacle
 from anygpu.tensorflow.nodes import Operation
@@ -43,8 +45,8 @@ def computed(values, given):
         pytest.skip("a routine runs only on a device")
 
 
-def lowered(row, symbolic=False):
-    """What `row.run()` gives, by way of the IR."""
+def lowered(row, symbolic=False, only_checks=False):
+    """What `row.run()` gives, by way of the IR. With `only_checks`, the number of its checks."""
     operation, scope, given, inputs = operation_of(row), Scope(), {}, []
     assert obstacle(operation, has_float64=True) is None
     for kind, x in zip(input_kinds(operation), tf.nest.flatten(row.inputs), strict=True):
@@ -57,13 +59,27 @@ def lowered(row, symbolic=False):
         if kind != "Shaped":
             given[value.node] = array
         inputs.append(Variable(value) if kind == "Variable" else value)
+
+    def raise_failure():
+        if failure := stated.failure:
+            site, details = computed([failure.site, failure.details], given)
+            if site:
+                raise stated.sites[site - 1].explain(details, SimpleNamespace(size=hint))
+
+    def counts(sizes):
+        raise_failure()
+        return computed([sizes], given)[0]
+
     outputs, counter = [], 0
     for _ in range(row.calls):
         seeds = [row.attributes.get(name, 0) % 2**64 for name in ("seed2", "seed")]
         generator = Generator(literal([counter, *seeds], UINT64))
-        with answering(by_evaluating(lambda sizes: computed([sizes], given)[0])):
+        with checks.collecting() as stated, answering(by_evaluating(counts)):
             outputs += lower(operation, inputs, generator if draws_random(operation) else None)
+        raise_failure()
         counter += generator.skipped
+        if only_checks:
+            return len(stated.sites)
     return computed(outputs + [x.value for x in inputs if isinstance(x, Variable)], given)
 
 

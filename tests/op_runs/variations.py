@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from op_table.row import Var
 
 from anygpu.ir import dtypes
 from anygpu.tensorflow.coverage import main_attribute
+from anygpu.tensorflow.lower import input_kinds
 from op_runs.evaluated import operation_of
 
 
@@ -62,3 +64,18 @@ def accepted(rows):
         except tf.errors.OpError:
             continue
         yield row, expected
+
+
+def spoiled(row):
+    """The row with one tensor of data made unusual: in its last element, or in all."""
+    operation, flat = operation_of(row), tf.nest.flatten(row.inputs)
+    for k, (kind, x) in enumerate(zip(input_kinds(operation), flat, strict=True)):
+        if kind != "Value" or not x.size or x.dtype.kind not in "iuf":
+            continue
+        numbers = {"i": (-1, 0, 100), "u": (0, 100), "f": (-1, 0, np.nan, np.inf)}[x.dtype.kind]
+        for number, is_whole in itertools.product(numbers, (False, True)[: 1 + (x.size > 1)]):
+            bad = x.copy()
+            bad.flat[0 if is_whole else -1 :] = number
+            inputs = tf.nest.pack_sequence_as(row.inputs, [*flat[:k], bad, *flat[k + 1 :]])
+            name = f"{row.id} with {number} {'all over' if is_whole else 'last in'} input {k}"
+            yield replace(row, id=name, inputs=inputs)

@@ -3,6 +3,7 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
+from anygpu.ir import checks
 from anygpu.ir.compose import literal, parameter
 from anygpu.ir.evaluate import evaluate
 from anygpu.tensorflow.lowerings.cudnn import forward_v3
@@ -17,7 +18,8 @@ def opaque(rnn, arguments, lengths):
     """The forward op's outputs. Only anygpu's own can fill the reserve space."""
     given = {parameter("x", x.shape, x.dtype): x for x in arguments}
     modes = {"dropout": 0.0, "is_training": True, **rnn.attributes("num_proj", "time_major")}
-    outputs = forward_v3(None, *given, literal(lengths, np.dtype(np.int32)), **modes)
+    with checks.collecting():
+        outputs = forward_v3(None, *given, literal(lengths, np.dtype(np.int32)), **modes)
     results = evaluate([x.node for x in outputs], {x.node: array for x, array in given.items()})
     return [np.array(x) for x in results]
 

@@ -1,4 +1,4 @@
-"""Data that the CPU rejects and a device cannot, and float64 on a device without it."""
+"""Data on which the CPU hangs, and float64 on a device without it."""
 
 from __future__ import annotations
 
@@ -7,48 +7,6 @@ import dataclasses
 import numpy as np
 import pytest
 import tensorflow as tf
-
-WILD = np.array([-(2**63), -(2**31), -1, 1, 3, 2**32 + 1, 2**63 - 1])
-
-
-def test_wild_indices_touch_nothing(gpu):
-    """Only index 1 is in range. Cut to 32 bits, or times a row's length, others would be too."""
-    table, rows = np.arange(1, 13, dtype=np.float32).reshape(3, 4), np.ones((7, 4), np.float32)
-    pairs = np.stack([WILD, np.zeros_like(WILD)], 1)
-    read, written = table[1] * (WILD == 1)[:, None], table + np.float32([[0], [1], [0]])
-
-    @tf.function(autograph=False)
-    def access(table, rows, indices, pairs):
-        variable.scatter_add(tf.IndexedSlices(rows, indices))
-        tf.raw_ops.ResourceSparseApplyMomentum(
-            var=trained.handle, accum=slot.handle, lr=-1.0, grad=rows, indices=indices, momentum=0.0
-        )
-        reads = [tf.gather(table, indices), tf.gather_nd(table, indices[:, None])]
-        writes = [
-            tf.tensor_scatter_nd_add(table, indices[:, None], rows),
-            table + tf.math.unsorted_segment_sum(rows, indices, 3),
-        ]
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(indices, rows[:, :3])
-        return reads, writes, tf.gather_nd(table, pairs), losses
-
-    with tf.device(gpu):
-        variable, trained, slot = tf.Variable(table), tf.Variable(table), tf.Variable(table)
-        reads, writes, corners, losses = access(*map(tf.constant, (table, rows, WILD, pairs)))
-    np.testing.assert_array_equal(reads, [read] * 2)
-    np.testing.assert_array_equal([*writes, variable.numpy(), trained.numpy()], [written] * 4)
-    np.testing.assert_array_equal(corners, read[:, 0])
-    np.testing.assert_array_equal(np.isnan(losses), WILD != 1)
-
-
-@pytest.mark.parametrize("dtype", [np.int16, np.int64])
-def test_integer_division_never_traps(gpu, dtype):
-    lowest = np.iinfo(dtype).min
-    x, y = np.array([7, lowest] * 10, dtype), np.array([0, -1] * 10, dtype)
-    functions = tf.raw_ops.FloorDiv, tf.raw_ops.TruncateDiv, tf.raw_ops.FloorMod
-    with tf.device(gpu):
-        function = tf.function(lambda x, y: [f(x=x, y=y) for f in functions], autograph=False)
-        results = function(tf.constant(x), tf.constant(y))
-    np.testing.assert_array_equal(results, [x, x, 0 * x])
 
 
 def test_samplers_end_whatever_their_parameters(gpu):
@@ -62,13 +20,20 @@ def test_samplers_end_whatever_their_parameters(gpu):
             tf.random.stateless_gamma(shape, seed, a),
             tf.random.stateless_poisson(shape, seed, a, tf.float32),
             tf.random.stateless_binomial(shape, seed, a, b, tf.float32),
-            tf.random.stateless_parameterized_truncated_normal(shape, seed, 0.0, 1.0, a, b),
         )
 
+    def between(a, b):
+        return tf.random.stateless_parameterized_truncated_normal(shape, seed, 0.0, 1.0, a, b)
+
     with tf.device(gpu):
-        *counts, normal = (x.numpy() for x in draw(tf.constant(first), tf.constant(second)))
+        counts = [x.numpy() for x in draw(tf.constant(first), tf.constant(second))]
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"minvals.0. is nan"):
+            between(first, second).numpy()
+        is_range = (first < second) & (np.isfinite(first) | np.isfinite(second))
+        low, high = np.where(is_range, first, 0), np.where(is_range, second, 1)
+        normal = between(low, high).numpy()
     assert not (np.array(counts) < 0).any()
-    np.testing.assert_array_equal((normal >= first) & (normal <= second), [first < second] * 4)
+    assert ((normal >= low) & (normal <= high)).all()
 
 
 def test_check_numerics_raises_the_message(gpu):
@@ -76,7 +41,7 @@ def test_check_numerics_raises_the_message(gpu):
     with tf.device(gpu):
         assert function(tf.constant([1.0])) == 1
         with pytest.raises(tf.errors.InvalidArgumentError, match=r"my loss.*NaN"):
-            function(tf.constant([-1.0]))
+            function(tf.constant([-1.0])).numpy()
 
 
 @pytest.mark.parametrize("traced", [False, True], ids=["eager", "function"])

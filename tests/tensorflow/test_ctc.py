@@ -102,16 +102,22 @@ def test_batch_cost_runs_on_the_device(package, plugin):
     assert_close(actual, on_the_cpu(LOGITS, [6, 7, 2]))
 
 
-def test_bad_labels_spoil_only_their_own_rows(plugin):
-    indices, values = sparse([[0, 1], [-1], [0, 1, 2]])
-    logits = LOGITS.transpose(1, 0, 2)
-
-    def losses(lengths):
-        return tf.raw_ops.CTCLoss(
-            inputs=logits, labels_indices=indices, labels_values=values, sequence_length=lengths
-        ).loss.numpy()
-
-    good, unnamed, too_long = losses([7, 7, 2])
-    assert (np.isfinite(good), np.isnan(unnamed), too_long) == (True, True, np.inf)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="sequence_length"):
-        losses([7, 8, 7])
+@pytest.mark.parametrize(
+    ("labels", "lengths", "message"),
+    [
+        ([[0, 1], [-1], [0]], [7, 7, 7], r"labels_values\[2\] is -1"),
+        ([[0, 1], [1], [0, 1, 2]], [7, 7, 2], r"sequence_length\[2\] is 2.*3 labels"),
+        ([[0, 1], [9, 1], [0]], [7, 7, 7], r"labels_values\[3\] is 1, but follows a null"),
+        ([[0, 1], [1], [0]], [7, 8, 7], r"sequence_length\[1\] is 8"),
+    ],
+)
+def test_bad_labels_raise_as_on_the_cpu(plugin, labels, lengths, message):
+    indices, values = sparse(labels)
+    for device, pattern in {"/CPU:0": None, "/GPU:0": message}.items():
+        with tf.device(device), pytest.raises(tf.errors.InvalidArgumentError, match=pattern):
+            tf.raw_ops.CTCLoss(
+                inputs=LOGITS.transpose(1, 0, 2),
+                labels_indices=indices,
+                labels_values=values,
+                sequence_length=lengths,
+            ).loss.numpy()

@@ -10,6 +10,7 @@ import tensorflow as tf
 from op_table.cudnn_reference import Rnn
 from op_table.recurrent import lstm_inputs
 
+from anygpu.ir import checks
 from anygpu.ir.compose import parameter
 from anygpu.ir.dtypes import FLOAT32, INT32
 from anygpu.ir.graph import in_order
@@ -88,8 +89,9 @@ def test_batch_and_time_stay_symbolic_and_a_cluster_packs_no_reserve(mode):
     state = (4, batch, rnn.units)
     shapes = [(steps, batch, rnn.inputs), state, state, (sum(rnn.sizes()),)]
     inputs = [*(parameter("x", x, FLOAT32) for x in shapes), parameter("n", [batch], INT32)]
-    outputs = forward_v3(None, *inputs, dropout=0.0, is_training=True, **rnn.attributes())
-    gradients = backward_v3(*inputs, *outputs[:3], *outputs, dropout=0.0, **rnn.attributes())
+    with checks.collecting():
+        outputs = forward_v3(None, *inputs, dropout=0.0, is_training=True, **rnn.attributes())
+        gradients = backward_v3(*inputs, *outputs[:3], *outputs, dropout=0.0, **rnn.attributes())
     assert outputs[3].node not in in_order(x.node for x in gradients)
     for sizes in ([2, 500], [1000, 2]):
         assert Valuation(sizes).satisfies(scope.guards.values())
@@ -153,7 +155,7 @@ def unknown_shapes(function, *arrays):
         (3, lambda params: params[1:], "params has 279 elements, but must have 280"),
         (3, lambda params: np.tile(params, 2), "params has 560 elements, but must have 280"),
         (4, lambda lengths: lengths[:1], r"sequence_lengths is int32\[1\]"),
-        (4, lambda lengths: lengths + 1, r"sequence_lengths\[1\] is 4, but must be from 0 to 3"),
+        (4, lambda lengths: lengths + 1, r"sequence_lengths\[1\] is 4, but must be in \[0, 4\)"),
         (4, lambda lengths: lengths - 2, r"sequence_lengths\[0\] is -1"),
     ],
 )
@@ -162,14 +164,14 @@ def test_bad_input_is_named(position, spoil, message, call, plugin):
     arrays = [*rnn.arguments(3, 2), np.array([1, 3], np.int32)]
     arrays[position] = spoil(arrays[position])
     with tf.device("/GPU:0"), pytest.raises(tf.errors.InvalidArgumentError, match=message):
-        call(lambda *xs: forward(rnn, xs[:4], xs[4]), *arrays)
+        call(lambda *xs: forward(rnn, xs[:4], xs[4]), *arrays)[0].numpy()
 
 
 @pytest.mark.parametrize("lengths", [[4, 4], [1, 4]])
 def test_a_constant_length_is_checked_too(lengths, plugin):
     rnn = Rnn()
     with tf.device("/GPU:0"), pytest.raises(tf.errors.InvalidArgumentError, match="is 4, but"):
-        unknown_shapes(lambda *xs: forward(rnn, xs, lengths), *rnn.arguments(3, 2))
+        unknown_shapes(lambda *xs: forward(rnn, xs, lengths), *rnn.arguments(3, 2))[0].numpy()
 
 
 def test_a_reserve_space_of_the_wrong_size_is_named(plugin):
@@ -205,7 +207,7 @@ def test_block_lstm_stops_at_its_limit(gpu):
     with tf.device(gpu):
         assert_close([x.numpy() for x in block_lstm(2, inputs)], expected)
         with pytest.raises(tf.errors.InvalidArgumentError, match=r"seq_len_max.* is 4"):
-            block_lstm(4, inputs)
+            block_lstm(4, inputs)[0].numpy()
 
 
 def as_plain(weights, gates):

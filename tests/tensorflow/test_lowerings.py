@@ -9,8 +9,8 @@ import tensorflow as tf
 from op_runs.evaluated import check_lowered, computed, lowered
 from op_table import BAD_ROWS, ROWS
 from op_table.complex_numbers import COMPLEX_ROWS
-from op_table.row import row as make_row
 
+from anygpu.ir import checks
 from anygpu.ir.compose import parameter
 from anygpu.ir.graph import Invalid
 from anygpu.ir.sizes import Scope
@@ -18,6 +18,7 @@ from anygpu.ir.valuation import Valuation
 from anygpu.tensorflow.lower import lower, obstacle
 from anygpu.tensorflow.nodes import Operation, source_of
 from anygpu.tensorflow.registry import COMPLEX_LOWERINGS, LOWERINGS, Variable
+from anygpu.tensorflow.status import StatusError
 
 # The functions of test_ops.py have concrete sizes.
 sizes = pytest.mark.parametrize(
@@ -42,32 +43,13 @@ def test_lowering_matches_the_cpu(row, symbolic):
 def test_lowering_rejects_what_the_cpu_rejects(row, symbolic):
     with pytest.raises(tf.errors.OpError):
         row.run()
-    with pytest.raises(Invalid):
+    with pytest.raises((Invalid, StatusError)):
         lowered(row, symbolic)
 
 
 def test_every_lowering_has_a_row():
     assert {row.op for row in ROWS} == set(LOWERINGS)
     assert {row.op for row in COMPLEX_ROWS} == set(COMPLEX_LOWERINGS)
-
-
-@pytest.mark.parametrize(
-    ("row", "expected"),
-    [
-        (make_row("GatherV2", [5, 6], [-1, 1, 2], 0), [0, 6, 0]),
-        (make_row("GatherV2", [[5, 6], [7, 8]], [2, 0], 1, batch_dims=1), [0, 7]),
-        (make_row("GatherNd", [[5, 6], [7, 8]], [[0, 2], [1, 0], [-1, 0]]), [0, 7, 0]),
-    ],
-)
-def test_an_index_out_of_range_gives_zero(row, expected):
-    assert lowered(row)[0].tolist() == expected
-
-
-def test_a_label_out_of_range_gives_nan():
-    row = make_row("SparseSoftmaxCrossEntropyWithLogits", [[1.0, 2.0]] * 3, [-1, 1, 2])
-    loss, gradient = lowered(row)
-    assert np.isnan(loss).tolist() == [True, False, True]
-    assert np.isnan(gradient).tolist() == [[True, True], [False, False], [True, True]]
 
 
 def assert_serves_any_batch(function, *arrays):
@@ -97,7 +79,8 @@ def assert_serves_any_batch(function, *arrays):
             operation = Operation(op.node_def)
             assert obstacle(operation, has_float64=True) is None, op.type
             inputs = [values[name][k] for name, k in map(source_of, op.node_def.input) if k >= 0]
-            values[op.name] = lower(operation, inputs)
+            with checks.collecting():
+                values[op.name] = lower(operation, inputs)
 
     for other in (2, 64, 1001):
         assert Valuation([other]).satisfies(scope.guards.values())

@@ -57,12 +57,6 @@ def test_integers_are_stitched_by_indices_that_are_data(plugin):
     assert_as_on_the_cpu(GPU, lambda: inverse(tf.constant(noise(100))))
 
 
-def test_a_negative_bin_is_ignored(plugin):
-    with tf.device(GPU):
-        counts = tf.raw_ops.Bincount(arr=[1, -1, 1, 5], size=3, weights=np.zeros(0, np.float32))
-    assert counts.numpy().tolist() == [0, 2, 0]
-
-
 def test_the_causal_mask_of_keras_is_never_stored(plugin, programs):
     layer = keras.layers.MultiHeadAttention(1, 2)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from anygpu.compiler.chains import chains
@@ -52,7 +52,21 @@ def launches_of(fusion: Fusion, memory: Memory, profile: Profile) -> Launches:
             works = [] if head.op is Op.RESULT else works_of(members, memory)
             sections[number] = [section for work in works for section in scheduled(work, profile)]
         sections[number] = _marked(sections[number], origins_of(members))
+    _update_after_repeats(sections, fusion)
     return chains(sections, fusion.order, profile)
+
+
+def _update_after_repeats(
+    sections: Mapping[int, Sequence[Section | Repeat]], fusion: Fusion
+) -> None:
+    """A step that has begun to update variables cannot be stopped, and a repeat may take hours."""
+    repeats = [k for k, listed in sections.items() if any(isinstance(x, Repeat) for x in listed)]
+    variables = {buffer for x, buffer in fusion.buffers.items() if x.op is Op.PARAMETER}
+    for number, listed in sections.items() if repeats else ():
+        if any(isinstance(x, Section) and not variables.isdisjoint(x.written) for x in listed):
+            for repeat in repeats:
+                if not fusion.order.precedes(number, repeat):
+                    fusion.order.connect(repeat, number, tight=False)
 
 
 def _rows(group: RowGroup, fusion: Fusion, memory: Memory, profile: Profile) -> list[Section]:

@@ -50,6 +50,11 @@ def maximum(a: Operand, b: Operand) -> Value:
     return apply("maximum", a, b)
 
 
+def within(indices: Value, extent: Size | Value) -> Value:
+    wide = indices.cast(INT64)
+    return (wide >= 0) & (wide < extent)
+
+
 def exp(x: Value) -> Value:
     return apply("exp", x)
 

@@ -53,7 +53,8 @@ enum {
   AG_FORKED,
   AG_NOT_OPEN,
   AG_RESET, /* only as the error with which a device was lost */
-  AG_INTERRUPTED
+  AG_INTERRUPTED,
+  AG_BAD_DATA /* a check on data has failed */
 };
 
 /* Sentences that give the cause and say what to do. */
@@ -67,34 +68,118 @@ AG_EXPORT void ag_watch_interrupts(void);
 /* Whether Ctrl-C has been waiting for the main thread for so long that work should be given up. */
 AG_EXPORT int ag_is_interrupted(void);
 
+/* Whether this thread runs a part of a step that has begun to update variables, and must finish. */
+AG_EXPORT int ag_is_committed(void);
+
 /* These wait for the device, and return an error or 0. */
 AG_EXPORT int ag_write(uint64_t address, const void *source, uint64_t bytes);
 AG_EXPORT int ag_read(void *target, uint64_t address, uint64_t bytes);
 AG_EXPORT int ag_finish(ag_device *device);
 
-/* ---- Plans: arrays of 64-bit words. Commands name memory by slot and offset. ---- */
+/* ---- Plans: arrays of 64-bit words. These structs are their layout, for Python too. ---- */
 
-/* A launch's kernel points at words of its own: the cl_kernel, two for its measured speed, which
- * start as 0, then each argument's last value, which starts as INT64_MIN. A long launch is cut into
- * multiples of its fewest items, unless those are 0. Its effort is for each compute unit. */
+/* A plan starts with this. Then come how far it moves each generator, the bytes of each scratch
+ * block, an ag_output for each output, and the commands. */
+typedef struct {
+  int64_t generators, blocks, record_use;
+  int64_t host_outputs; /* so many, from the first, are in the host's memory */
+  int64_t commands; /* the word at which they start */
+} ag_plan_header;
+
+typedef struct {
+  int64_t bytes, rank; /* the dimensions follow */
+} ag_output;
+
+/* Each command starts with its kind, and names memory by slot and offset. */
 enum {
   AG_END,
-  AG_LAUNCH,   /* kernel, fewest, items, group, B, S, effort, label, B x (slot, offset),
-                  S x size; the label only goes to the timeline */
-  AG_UPLOAD,   /* slot, offset, bytes, slot of the host pointer */
-  AG_LITERAL,  /* slot, offset, bytes, the data padded to words */
-  AG_DOWNLOAD, /* slot, offset, bytes, slot of the host pointer; this one waits */
-  AG_RESULT,   /* slot of the host pointer, 0, bytes, the data padded to words */
-  AG_CHECK,    /* host input, its largest value, bytes, its name padded to words; these come first */
-  AG_REPEAT,   /* turns, the number of words that follow and are repeated */
-  AG_ALARM     /* words; after the checks. Slot -1 points at so many, to download a record into */
+  AG_LAUNCH,   /* ag_launch */
+  AG_UPLOAD,   /* ag_transfer */
+  AG_DOWNLOAD, /* ag_transfer; these come last, and wait */
+  AG_LITERAL,  /* ag_data, for the device */
+  AG_RESULT,   /* ag_data, for the host */
+  AG_REPEAT,   /* ag_repeat */
+  AG_COMMIT    /* what follows updates variables, so Ctrl-C no longer stops the step */
 };
 
-/* Within repeats, the size INT64_MIN + 1 + d stands for the turn of the one at depth d. */
+typedef struct {
+  int64_t slot, offset;
+} ag_place;
+
+/* An ag_place for each buffer follows, and then the sizes. */
+typedef struct {
+  int64_t kind;
+  int64_t kernel; /* the address of an ag_kernel */
+  int64_t fewest; /* a long launch is cut into multiples of so many items, unless this is 0 */
+  int64_t items, group, buffers, sizes;
+  int64_t effort; /* for each compute unit */
+  int64_t label;  /* for the timeline */
+} ag_launch;
+
+/* Each argument's last value follows, which starts as INT64_MIN. */
+typedef struct {
+  int64_t handle;                    /* the cl_kernel */
+  int64_t slice_effort, tick_effort; /* its measured speed; these start as 0 */
+} ag_kernel;
+
+typedef struct {
+  int64_t kind, slot, offset, bytes, host_slot;
+} ag_transfer;
+
+typedef struct {
+  int64_t kind, slot, offset, bytes; /* the data follows, padded to words */
+} ag_data;
+
+/* Within it, the size INT64_MIN + 1 + d stands for the iteration of the repeat at depth d. */
+typedef struct {
+  int64_t kind, iterations, words; /* so many words follow, and are repeated */
+} ag_repeat;
+
 enum { AG_DEEPEST_REPEAT = 16 };
 
 /* Enqueues the commands and returns an error or 0. */
 AG_EXPORT int ag_replay(ag_device *device, const int64_t *commands, const uint64_t *slots);
+
+/* ---- Checks on data; see ir/checks.py and checks.c ---- */
+
+enum { AG_RECORD_SLOT = -1, AG_SITE_BITS = 20, AG_MOST_DETAILS = 256 };
+
+typedef struct {
+  uint8_t is_clean;
+  int64_t status, details[AG_MOST_DETAILS];
+} ag_error_record;
+
+enum { /* a plan's `record_use` */
+  AG_NO_RECORD,
+  AG_READS_RECORD, /* it updates variables, but has no checks */
+  AG_CHECKS,
+  AG_CHECKS_AND_WAITS_ONCE,
+  AG_CHECKS_AND_WAITS
+};
+
+enum { AG_FOUND_AT_ONCE, AG_FOUND_LATER, AG_FOUND_AGAIN /* in a tensor that it spoiled */ };
+
+typedef struct {
+  int64_t finding, plan, site, details[AG_MOST_DETAILS];
+} ag_failure;
+
+typedef struct {
+  uint64_t address, bytes;
+} ag_span;
+
+typedef struct {
+  uint64_t *slots; /* with room for AG_RECORD_SLOT before them */
+  const ag_span *inputs, *outputs; /* the tensors on the device, but for variables */
+  int input_count, output_count;
+} ag_operands;
+
+/* These take a device's ordinal, and set a TensorFlow status if they fail. */
+AG_EXPORT void ag_run_plan(int ordinal, void *plan, const ag_operands *operands, void *status);
+AG_EXPORT void ag_raise_failed_check(int ordinal, void *status);
+/* For a tensor that was written by `ag_write`. */
+AG_EXPORT void ag_note_written(int ordinal, uint64_t address, uint64_t bytes);
+/* The process ends with status 1, after Python has finished. */
+AG_EXPORT void ag_fail_at_exit(void);
 
 /* ---- The timeline; see runtime/timeline.py. Times are in nanoseconds. ---- */
 
@@ -139,20 +224,19 @@ typedef struct ag_op ag_op;
 AG_EXPORT ag_op *ag_op_new(int64_t id, int inputs, const int *kinds, int generators,
                            const uint64_t *states);
 
-/* A plan's words: how far it moves each generator, the number of scratch blocks, their sizes, then
- * for each output its bytes, rank and dimensions, then commands. The words are copied. */
-AG_EXPORT void *ag_plan_new(const int64_t *words, size_t count);
-/* `ag_take_retired` will give this id when the plan no longer needs its kernels. */
-AG_EXPORT void ag_plan_identify(void *plan, int64_t id);
+/* The words are copied. `ag_take_retired` will give the id when the last user has released it. */
+AG_EXPORT void *ag_plan_new(int64_t id, const int64_t *words, size_t count);
+AG_EXPORT void ag_plan_release(void *plan);
 
 typedef struct {
   ag_device *(*open_device)(int ordinal);
   ag_op *(*create)(const void *node_def, size_t bytes, void *status);
   /* NULL with a good status means that the fallback must run. */
   void *(*plan)(int64_t id, int ordinal, const ag_tensor *inputs, void *status);
-  void (*fall_back)(int64_t id, int ordinal, const ag_tensor *inputs, void *context, void *status);
-  /* A record's first word was not 0: an assertion on data has failed. */
-  void (*alarm)(int64_t id, int64_t plan, const int64_t *record, size_t words, void *status);
+  /* It sets `*has_begun` once Ctrl-C can no longer cut it short. */
+  void (*fall_back)(int64_t id, int ordinal, const ag_tensor *inputs, void *context, int *has_begun,
+                    void *status);
+  void (*explain)(const ag_failure *failure, void *status);
   void (*optimize)(const void *graph, size_t bytes, const void *item, void *result);
 } ag_callbacks;
 
@@ -167,9 +251,9 @@ AG_EXPORT int64_t ag_memory_limit(int ordinal);
 AG_EXPORT void ag_limit_memory(int ordinal, double bytes);
 AG_EXPORT void ag_limit_memory_to_fraction(double fraction);
 /* Called around each plan's launches, with its variables locked: first without `outputs`, then with
- * their addresses. `shapes` is at the plan's words for its first output. */
+ * their addresses. `shapes` is at the plan's first output. */
 typedef void (*ag_checker)(int64_t id, int ordinal, const ag_tensor *inputs, const uint64_t *outputs,
-                           const int64_t *shapes, void *status);
+                           const ag_output *shapes, void *status);
 AG_EXPORT void ag_set_checker(ag_checker checker);
 /* The id of a kernel or plan that is gone, or -1. Deleting must not wait for the GIL. */
 AG_EXPORT int64_t ag_take_retired(void);
@@ -185,6 +269,7 @@ AG_EXPORT void ag_kernel_compute(void *kernel, void *context);
 AG_EXPORT void ag_kernel_update(void *kernel, void *context); /* its output is its first input */
 AG_EXPORT void *ag_assign_create(void *construction);
 AG_EXPORT void ag_assign_compute(void *kernel, void *context);
+AG_EXPORT void ag_assign_resource_compute(void *kernel, void *context);
 AG_EXPORT void ag_kernel_add_lists(void *kernel, void *context);
 AG_EXPORT void ag_kernel_zero_list(void *kernel, void *context);
 AG_EXPORT void ag_kernel_delete(void *kernel);

@@ -140,8 +140,20 @@ static int code_of(int error) {
   }
 }
 
+static void report_failed_check(void *status, const offered_device *device) {
+  ag_failure failure;
+  plan *failed = checks_failure(device->checks, &failure);
+  if (enter_python(status)) {
+    do python.explain(&failure, status);
+    while (must_repeat_callback());
+    leave_python(status);
+  }
+  ag_plan_release(failed);
+}
+
 int report(void *status, const offered_device *device, const char *action, int error) {
-  if (!error) return 0;
+  if (error == AG_BAD_DATA) report_failed_check(status, device);
+  if (!error || error == AG_BAD_DATA) return error;
   const int fault = device_fault(device->opened);
   if (fault) error = fault;
   char cause[256], message[768];
@@ -150,6 +162,31 @@ int report(void *status, const offered_device *device, const char *action, int e
            device->name, *device->unopened ? device->unopened : cause);
   tf.TF_SetStatus(status, code_of(error), message);
   return error;
+}
+
+/* ---- Checks on data, for Python ---- */
+
+void ag_run_plan(int ordinal, void *running, const ag_operands *operands, void *status) {
+  report(status, &offered[ordinal], "a launch", checks_replay(offered[ordinal].checks, running, operands));
+}
+
+void ag_raise_failed_check(int ordinal, void *status) {
+  const int error = checks_verify(offered[ordinal].checks, (ag_span){0, 0});
+  if (error == AG_BAD_DATA) report_failed_check(status, &offered[ordinal]);
+}
+
+void ag_note_written(int ordinal, uint64_t address, uint64_t bytes) {
+  checks_note_copy(offered[ordinal].checks, (ag_span){address, bytes}, (ag_span){0, 0});
+}
+
+static void exit_as_failed(void) {
+  fflush(NULL);
+  _Exit(1);
+}
+
+void ag_fail_at_exit(void) {
+  int (*at_exit)(void (*)(void)) = (int (*)(void (*)(void)))os_python_symbol("Py_AtExit");
+  if (at_exit) at_exit(exit_as_failed);
 }
 
 /* ---- The graph hook ---- */

@@ -22,6 +22,9 @@ void memory_after_fork(void);
 
 /* Makes Python's main thread raise KeyboardInterrupt when it next runs. */
 void interrupt_again(void);
+/* Names TensorFlow's step, such as the call of a function, that this thread works for; 0 for none. */
+void interrupts_enter_step(int64_t step);
+void interrupts_commit(void);
 
 int64_t device_ticket(ag_device *device);
 bool device_is_past(ag_device *device, int64_t ticket); /* failed commands are past too */
@@ -41,8 +44,15 @@ int device_fill(uint64_t address, const void *pattern, size_t pattern_bytes, uin
  * passes on the run's error. */
 int device_begin(ag_device *device);
 int device_stage(ag_device *device, uint64_t address, const void *source, uint64_t bytes);
-int device_launch(ag_device *device, const int64_t *launch, const uint64_t *slots,
+int device_launch(ag_device *device, const ag_launch *launch, const uint64_t *slots,
                   const int64_t *turns);
 int device_end(ag_device *device, int error);
+
+/* The two halves of `ag_replay`. The first leaves the cursor at the downloads. */
+int replay_launches(ag_device *device, const int64_t **cursor, const uint64_t *slots);
+int replay_downloads(const int64_t *cursor, const uint64_t *slots);
+
+/* The words that follow a part of a plan. */
+#define WORDS_AFTER(part) ((const int64_t *)((part) + 1))
 
 #endif

@@ -61,7 +61,22 @@ void interrupt_again(void) {
   else if (simulate) simulate();
 }
 
+/* A step may be several of our kernels, on several threads and devices. */
+enum { REMEMBERED_STEPS = 251 };
+static volatile int64_t committed_steps[REMEMBERED_STEPS];
+static AG_THREAD_LOCAL int64_t current_step;
+
+static volatile int64_t *place_of_step(void) { return &committed_steps[(uint64_t)current_step % REMEMBERED_STEPS]; }
+
+void interrupts_enter_step(int64_t step) { current_step = step; }
+
+void interrupts_commit(void) {
+  if (current_step) os_store(place_of_step(), current_step);
+}
+
+int ag_is_committed(void) { return current_step && os_load(place_of_step()) == current_step; }
+
 int ag_is_interrupted(void) {
   const int64_t pressed = os_load(&pressed_at);
-  return pressed && os_nanoseconds() - pressed > GRACE;
+  return pressed && os_nanoseconds() - pressed > GRACE && !ag_is_committed();
 }

@@ -35,6 +35,8 @@ static bool failed(const call *c) { return tf.TF_GetCode(c->status) != 0; }
 
 static uint64_t data_of(const void *tensor) { return (uint64_t)(uintptr_t)tf.TF_TensorData(tensor); }
 
+static ag_span span_of(const void *tensor) { return (ag_span){data_of(tensor), tf.TF_TensorByteSize(tensor)}; }
+
 static void *checked(const call *c, void *memory) {
   if (!memory) report(c->status, c->device, "an allocation", AG_OUT_OF_HOST_MEMORY);
   return memory;
@@ -91,15 +93,16 @@ void ag_kernel_delete(void *kernel) {
 
 /* TensorFlow calls this when a variable's buffer is shared with an earlier read. */
 static void copy_variable(void *context, void *source, void *target) {
-  int error = device_copy(data_of(target), data_of(source), tf.TF_TensorByteSize(source));
+  void *status = tf.TF_NewStatus();
+  const stream *on = tf.TF_GetStream(context, status);
+  int error = checks_note_copy(on->device->checks, span_of(target), span_of(source));
+  if (!error) error = device_copy(data_of(target), data_of(source), tf.TF_TensorByteSize(source));
   if (error) {
-    void *status = tf.TF_NewStatus();
-    const stream *on = tf.TF_GetStream(context, status);
     device_lose(on->device->opened, error); /* TensorFlow gives the variable the copy anyway */
     report(status, on->device, "a copy of a variable", error);
     tf.TF_OpKernelContext_Failure(context, status);
-    tf.TF_DeleteStatus(status);
   }
+  tf.TF_DeleteStatus(status);
   tf.TF_DeleteTensor(source);
   tf.TF_DeleteTensor(target);
 }
@@ -157,12 +160,16 @@ static bool can_exist(const call *c, int64_t bytes) {
   return false;
 }
 
-/* What must be in the device's memory at once. `word` is at the first output's bytes. */
-static int64_t bytes_needed(const call *c, const int64_t *word, const int64_t *block_bytes, int blocks) {
+static const ag_output *next_output(const ag_output *output) {
+  return (const ag_output *)(WORDS_AFTER(output) + output->rank);
+}
+
+/* What must be in the device's memory at once. */
+static int64_t bytes_needed(const call *c, const ag_output *output, const int64_t *block_bytes, int blocks) {
   double total = 0; /* the sum may not fit in 63 bits */
   for (int i = 0; i < c->op->inputs; i++)
     if (c->inputs[i].same_as == i && c->inputs[i].kind != AG_ON_HOST) total += (double)c->inputs[i].bytes;
-  for (int i = 0; i < c->outputs; i++, word += 2 + word[1]) total += (double)word[0];
+  for (int i = 0; i < c->outputs; i++, output = next_output(output)) total += (double)output->bytes;
   for (int i = 0; i < blocks; i++) total += (double)block_bytes[i];
   return total < 9e18 ? (int64_t)total : INT64_MAX;
 }
@@ -187,52 +194,23 @@ static void draw(ag_op *op, const int64_t *blocks, philox *states) {
   os_unlock(op->plans.lock);
 }
 
-/* Runs the checks that commands start with, and returns the commands that follow them. */
-static const int64_t *check_bounds(const call *c, const int64_t *word) {
-  for (; *word == AG_CHECK && !failed(c); word += 4 + (word[3] + 7) / 8) {
-    const ag_tensor *input = &c->inputs[word[1]];
-    const void *data = (const void *)(uintptr_t)input->data;
-    const bool wide = input->dtype == TF_INT64;
-    for (uint64_t k = 0; k < input->bytes / (wide ? 8 : 4) && !failed(c); k++) {
-      const int64_t value = wide ? ((const int64_t *)data)[k] : ((const int32_t *)data)[k];
-      if (value >= 0 && value <= word[2]) continue;
-      char message[256];
-      snprintf(message, sizeof message, "%s[%" PRIu64 "] is %" PRId64 ", but must be from 0 to %" PRId64,
-               (const char *)(word + 4), k, value, word[2]);
-      tf.TF_SetStatus(c->status, TF_INVALID_ARGUMENT, message);
-    }
-  }
-  return word;
-}
-
 static ag_checker checker;
 
 void ag_set_checker(ag_checker wanted) { checker = wanted; }
 
-static void check(const call *c, const uint64_t *outputs, const int64_t *shapes) {
+static void check(const call *c, const uint64_t *outputs, const ag_output *shapes) {
   if (!checker || failed(c) || !enter_python(c->status)) return;
   checker(c->op->id, c->device->ordinal, c->inputs, outputs, shapes, c->status);
   leave_python(c->status);
 }
 
-static void launch(const call *c, const int64_t *commands, const uint64_t *slots) {
-  ag_device *device = c->device->opened;
-  if (!report(c->status, c->device, "a launch", ag_replay(device, commands, slots))) return;
-  if (!c->op->variables || device_fault(device)) return;
+static void launch(const call *c, plan *chosen, const ag_operands *operands) {
+  const int error = report(c->status, c->device, "a launch", checks_replay(c->device->checks, chosen, operands));
+  const bool is_refusal = error < 0 && !device_fault(c->device->opened);
+  if (!is_refusal || !c->op->variables) return;
   char message[1024];
   snprintf(message, sizeof message, "%s Variables may hold a part of this step's update.", tf.TF_Message(c->status));
   tf.TF_SetStatus(c->status, tf.TF_GetCode(c->status), message);
-}
-
-static void launch_with_alarm(const call *c, int64_t plan_id, const int64_t *word, uint64_t *slots) {
-  int64_t *record = checked(c, calloc((size_t)word[1], sizeof *record));
-  slots[-1] = (uint64_t)(uintptr_t)record;
-  if (record) launch(c, word + 2, slots);
-  if (!failed(c) && record[0] && enter_python(c->status)) {
-    python.alarm(c->op->id, plan_id, record, (size_t)word[1], c->status);
-    leave_python(c->status);
-  }
-  free(record);
 }
 
 static void *allocate_scratch(const call *c, const int64_t *bytes) {
@@ -242,65 +220,72 @@ static void *allocate_scratch(const call *c, const int64_t *bytes) {
 
 /* A collective op runs its Add or Div with the first input as the output. A plan's outputs must not
  * overlap its inputs, so `*detour` takes the result, and `*shared` is where to copy it. */
-static uint64_t allocate_output(const call *c, int i, const int64_t *word, void **detour, uint64_t *shared) {
+static uint64_t allocate_output(const call *c, int i, const ag_output *wanted, void **detour, uint64_t *shared) {
   static const int first = 0;
-  void *output = tf.TF_AllocateOutput(c->context, i, tf.TF_ExpectedOutputDataType(c->context, i), word + 2,
-                                      (int)word[1], (size_t)word[0], c->status);
+  const int64_t *dims = WORDS_AFTER(wanted);
+  void *output = tf.TF_AllocateOutput(c->context, i, tf.TF_ExpectedOutputDataType(c->context, i), dims,
+                                      (int)wanted->rank, (size_t)wanted->bytes, c->status);
   const bool shares = !output && c->outputs == 1 && strstr(tf.TF_Message(c->status), "input forwarding");
   if (shares) {
     tf.TF_SetStatus(c->status, 0, "");
-    output = tf.TF_ForwardInputOrAllocateOutput(c->context, &first, 1, i, word + 2, (int)word[1], NULL, c->status);
+    output = tf.TF_ForwardInputOrAllocateOutput(c->context, &first, 1, i, dims, (int)wanted->rank, NULL, c->status);
   }
   if (!output) return 0;
   const uint64_t address = data_of(output);
   tf.TF_DeleteTensor(output);
   if (!shares) return address;
   *shared = address;
-  *detour = allocate_scratch(c, word);
+  *detour = allocate_scratch(c, &wanted->bytes);
   return *detour ? data_of(*detour) : 0;
 }
 
 /* Everything is allocated before the first launch, so running out changes no variable. */
-static void replay(call *c, const plan *chosen) {
-  const int64_t *word = chosen->words;
-  const int64_t began = timeline_now();
-  const int outputs = c->outputs, generators = c->op->generators, blocks = (int)word[generators];
-  const int64_t *block_bytes = word + generators + 1;
-  const size_t count = (size_t)(c->op->inputs + 1 + outputs + blocks);
-  uint64_t *memory = checked(c, malloc((count + 1) * sizeof *memory + (size_t)generators * sizeof(philox)));
-  uint64_t *slots = memory ? memory + 1 : NULL; /* an alarm uses slot -1 */
+static void replay(call *c, plan *chosen) {
+  const ag_plan_header *header = header_of(chosen);
+  const int64_t began = timeline_now(), *block_bytes = WORDS_AFTER(header) + header->generators;
+  const int inputs = c->op->inputs, outputs = c->outputs, generators = c->op->generators, blocks = (int)header->blocks;
+  const ag_output *const shapes = (const ag_output *)(block_bytes + blocks), *output = shapes;
+  const size_t count = (size_t)(inputs + 1 + outputs + blocks), spans_bytes = (size_t)(inputs + outputs) * sizeof(ag_span);
+  ag_span *spans = checked(c, malloc(spans_bytes + (1 + count) * sizeof(uint64_t) + (size_t)generators * sizeof(philox)));
   void **scratch = checked(c, calloc((size_t)blocks + 1, sizeof *scratch));
-  uint64_t *slot = slots;
-  if (!failed(c)) {
-    for (int i = 0; i < c->op->inputs; i++) *slot++ = c->inputs[i].data;
-    if (generators) draw(c->op, word, (philox *)(slots + count));
-    *slot++ = (uint64_t)(uintptr_t)(slots + count);
+  if (failed(c)) {
+    free(spans);
+    free(scratch);
+    return;
   }
-  word = block_bytes + blocks;
-  const int64_t needed = bytes_needed(c, word, block_bytes, blocks);
+  uint64_t *const slots = (uint64_t *)(spans + inputs + outputs) - AG_RECORD_SLOT, *slot = slots;
+  ag_operands operands = {slots, spans + outputs, spans, 0, 0};
+  for (const ag_tensor *input = c->inputs; input < c->inputs + inputs; input++) {
+    *slot++ = input->data;
+    if (input->kind == AG_ON_DEVICE) spans[outputs + operands.input_count++] = (ag_span){input->data, input->bytes};
+  }
+  if (generators) draw(c->op, WORDS_AFTER(header), (philox *)(slots + count));
+  *slot++ = (uint64_t)(uintptr_t)(slots + count);
+  const int64_t needed = bytes_needed(c, shapes, block_bytes, blocks);
   if (needed > c->device->bytes) out_of_memory(c, needed);
   void *detour = NULL;
   uint64_t shared = 0;
   bool is_possible = !failed(c);
-  for (int i = 0; i < outputs && !failed(c) && (is_possible = can_exist(c, word[0])); i++, word += 2 + word[1])
-    *slot++ = allocate_output(c, i, word, &detour, &shared);
+  for (int i = 0; i < outputs && !failed(c) && (is_possible = can_exist(c, output->bytes)); i++, output = next_output(output)) {
+    *slot = allocate_output(c, i, output, &detour, &shared);
+    if (i >= header->host_outputs) spans[operands.output_count++] = (ag_span){shared ? shared : *slot, (uint64_t)output->bytes};
+    slot++;
+  }
   for (int i = 0; i < blocks && !failed(c) && (is_possible = can_exist(c, block_bytes[i])); i++) {
     scratch[i] = allocate_scratch(c, &block_bytes[i]);
     if (scratch[i]) *slot++ = data_of(scratch[i]);
   }
   if (is_possible && tf.TF_GetCode(c->status) == TF_RESOURCE_EXHAUSTED) out_of_memory(c, needed);
-  if (!failed(c)) word = check_bounds(c, word);
-  check(c, NULL, block_bytes + blocks);
-  if (!failed(c) && *word == AG_ALARM) launch_with_alarm(c, chosen->id, word, slots);
-  else if (!failed(c)) launch(c, word, slots);
-  if (!failed(c)) check(c, slots + c->op->inputs + 1, block_bytes + blocks);
+  check(c, NULL, shapes);
+  if (!failed(c)) launch(c, chosen, &operands);
+  check(c, slots + inputs + 1, shapes);
   if (!failed(c) && detour)
     report(c->status, c->device, "a copy", device_copy(shared, data_of(detour), tf.TF_TensorByteSize(detour)));
   /* Whatever reuses this memory is behind these launches in the queue. */
   if (detour) tf.TF_DeleteTensor(detour);
-  for (int i = 0; scratch && scratch[i]; i++) tf.TF_DeleteTensor(scratch[i]);
+  for (int i = 0; scratch[i]; i++) tf.TF_DeleteTensor(scratch[i]);
   free(scratch);
-  free(memory);
+  free(spans);
   timeline_note(began, c->device->opened, AG_STEP, 0, failed(c) ? 0 : (uint64_t)needed, NULL);
 }
 
@@ -313,11 +298,30 @@ static plan_entry *find_plan(call *c) {
     return cached;
   }
   if (enter_python(c->status)) {
-    wanted->plan = python.plan(c->op->id, c->device->ordinal, c->inputs, c->status);
+    do wanted->plan = python.plan(c->op->id, c->device->ordinal, c->inputs, c->status);
+    while (ag_is_committed() && must_repeat_callback() && !wanted->plan);
     leave_python(c->status);
   }
   if (!failed(c)) plan_insert(cache, wanted);
   return wanted;
+}
+
+static bool verify(const call *c, ag_span tensor) {
+  return !report(c->status, c->device, "waiting", checks_verify(c->device->checks, tensor));
+}
+
+/* The host is about to read the inputs, and the error record does not hold back what it writes. */
+static void fall_back(const call *c) {
+  for (const ag_tensor *input = c->inputs; input < c->inputs + c->op->inputs; input++) {
+    const bool is_on_device = input->kind == AG_ON_DEVICE || input->kind == AG_VARIABLE;
+    if (is_on_device && !verify(c, (ag_span){input->data, input->bytes})) return;
+  }
+  if (!enter_python(c->status)) return;
+  int has_begun = 0;
+  do python.fall_back(c->op->id, c->device->ordinal, c->inputs, c->context, &has_begun, c->status);
+  while ((has_begun || ag_is_committed()) && must_repeat_callback() && !has_begun);
+  if (c->op->variables && !failed(c)) interrupts_commit();
+  leave_python(c->status);
 }
 
 static void run(call *c) {
@@ -326,9 +330,8 @@ static void run(call *c) {
   if (is_recorded) timeline_set_op(c->op->id);
   if (!failed(c) && entry->plan) {
     replay(c, entry->plan);
-  } else if (!failed(c) && enter_python(c->status)) {
-    python.fall_back(c->op->id, c->device->ordinal, c->inputs, c->context, c->status);
-    leave_python(c->status);
+  } else if (!failed(c)) {
+    fall_back(c);
   }
   if (is_recorded) timeline_set_op(-1);
   if (entry) plan_release(&c->op->plans, entry);
@@ -337,12 +340,14 @@ static void run(call *c) {
 static call begin(void *kernel, void *context) {
   call c = {kernel, context, tf.TF_NewStatus(), NULL, NULL, NULL, 0, 0};
   const stream *on = tf.TF_GetStream(context, c.status);
+  interrupts_enter_step(tf.TF_StepId(context));
   if (on) c.device = on->device;
   if (on) report(c.status, c.device, "an op", device_fault(c.device->opened));
   return c;
 }
 
 static void end(call *c) {
+  interrupts_enter_step(0);
   if (c->variable_locks) tf.TF_ReleaseVariableInputLockHolder(c->variable_locks);
   for (int i = 0; i < c->read; i++) free((void *)c->inputs[i].dims);
   free(c->inputs);
@@ -376,15 +381,34 @@ void *ag_assign_create(void *construction) {
   return wanted ? &checks_shapes : NULL;
 }
 
+/* TensorFlow assigns by handing the value's buffer to the variable, which the error record cannot
+ * hold back. So the host first makes sure that no check has failed. */
+static bool may_assign(const call *c) {
+  void *value = NULL;
+  if (!failed(c)) tf.TF_GetInput(c->context, 1, &value, c->status);
+  if (!value) return false;
+  const ag_span span = span_of(value);
+  tf.TF_DeleteTensor(value);
+  if (!verify(c, span)) return false;
+  interrupts_commit();
+  return true;
+}
+
 void ag_assign_compute(void *kernel, void *context) {
   call c = begin(NULL, context);
-  if (!failed(&c)) tf.TF_AssignRefVariable(context, 0, 0, 1, true, kernel != NULL, copy_variable, c.status);
+  if (may_assign(&c)) tf.TF_AssignRefVariable(context, 0, 0, 1, true, kernel != NULL, copy_variable, c.status);
+  end(&c);
+}
+
+void ag_assign_resource_compute(void *kernel, void *context) {
+  call c = begin(NULL, context);
+  if (may_assign(&c)) tf.TF_AssignVariable(context, 0, 1, kernel != NULL, copy_variable, c.status);
   end(&c);
 }
 
 void ag_kernel_synchronize(void *kernel, void *context) {
   call c = begin(kernel, context);
-  if (!failed(&c)) report(c.status, c.device, "waiting", ag_finish(c.device->opened));
+  if (!failed(&c) && !report(c.status, c.device, "waiting", ag_finish(c.device->opened))) verify(&c, (ag_span){0, 0});
   end(&c);
 }
 
@@ -407,6 +431,7 @@ static void add_items(void *context, void *a, void *b, void *sum) {
   if (!failed(&c))
     report(c.status, c.device, "a copy", device_copy(data_of(sum), data_of(a), tf.TF_TensorByteSize(a)));
   if (!failed(&c)) run(&c);
+  if (!failed(&c)) report(c.status, c.device, "a sum", checks_note_sum(c.device->checks, span_of(sum), span_of(a)));
   end(&c);
 }
 
@@ -421,6 +446,7 @@ static void zero_item(void *context, void *item, void *zeros) {
   const char zero = 0;
   (void)item;
   call c = begin(NULL, context);
+  if (!failed(&c)) ag_note_written(c.device->ordinal, data_of(zeros), tf.TF_TensorByteSize(zeros));
   if (!failed(&c))
     report(c.status, c.device, "a fill", device_fill(data_of(zeros), &zero, 1, tf.TF_TensorByteSize(zeros)));
   end(&c);

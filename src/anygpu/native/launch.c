@@ -13,30 +13,31 @@ enum {
   MOST_GROWTH = 16,       /* a short piece says little about a far longer one */
 };
 
-enum { KERNEL, FEWEST, ITEMS, GROUP, BUFFERS, SIZES, EFFORT, LABEL, OPERANDS }; /* a launch's words */
-enum { HANDLE, SLICE_EFFORT, TICK_EFFORT, ARGUMENTS }; /* a kernel's */
+static ag_kernel *kernel_of(const ag_launch *launch) { return (ag_kernel *)(intptr_t)launch->kernel; }
 
-static int set_argument(int64_t *kernel, uint32_t number, int64_t identity, const void *value,
+static int set_argument(ag_kernel *kernel, uint32_t number, int64_t identity, const void *value,
                         size_t bytes) {
-  if (kernel[ARGUMENTS + number] == identity) return 0;
-  int error = cl.clSetKernelArg((void *)(intptr_t)kernel[HANDLE], number, bytes, value);
-  kernel[ARGUMENTS + number] = error ? INT64_MIN : identity;
+  int64_t *last = (int64_t *)(kernel + 1) + number;
+  if (*last == identity) return 0;
+  int error = cl.clSetKernelArg((void *)(intptr_t)kernel->handle, number, bytes, value);
+  *last = error ? INT64_MIN : identity;
   return error;
 }
 
-static int set_arguments(ag_device *device, int64_t *kernel, const int64_t *launch,
+static int set_arguments(ag_device *device, ag_kernel *kernel, const ag_launch *launch,
                          const uint64_t *slots, const int64_t *turns) {
-  const int64_t *word = launch + OPERANDS;
+  const ag_place *buffer = (const ag_place *)(launch + 1);
+  const int64_t *word = (const int64_t *)(buffer + launch->buffers);
   uint32_t argument = 0;
   int error = 0;
-  for (int64_t i = 0; i < launch[BUFFERS] && !error; i++, word += 2) {
-    const place at = place_of(device, slots[word[0]] + (uint64_t)word[1]);
+  for (int64_t i = 0; i < launch->buffers && !error; i++, buffer++) {
+    const place at = place_of(device, slots[buffer->slot] + (uint64_t)buffer->offset);
     const int64_t offset = (int64_t)at.offset;
     if (!at.region) return AG_INVALID_ADDRESS;
     error = set_argument(kernel, argument++, at.region->serial, &at.region->buffer, sizeof at.region->buffer);
     if (!error) error = set_argument(kernel, argument++, offset, &offset, sizeof offset);
   }
-  for (int64_t i = 0; i < launch[SIZES] && !error; i++) {
+  for (int64_t i = 0; i < launch->sizes && !error; i++) {
     const int is_turn = word[i] > INT64_MIN && word[i] <= INT64_MIN + AG_DEEPEST_REPEAT;
     const int64_t size = is_turn ? turns[word[i] - (INT64_MIN + 1)] : word[i];
     error = set_argument(kernel, argument++, size, &size, sizeof size);
@@ -44,9 +45,9 @@ static int set_arguments(ag_device *device, int64_t *kernel, const int64_t *laun
   return error;
 }
 
-static int enqueue(ag_device *device, const int64_t *launch, size_t first, size_t items, int64_t ticks) {
-  void *handle = (void *)(intptr_t)((const int64_t *)(intptr_t)launch[KERNEL])[HANDLE];
-  const size_t group = (size_t)launch[GROUP];
+static int enqueue(ag_device *device, const ag_launch *launch, size_t first, size_t items, int64_t ticks) {
+  void *handle = (void *)(intptr_t)kernel_of(launch)->handle;
+  const size_t group = (size_t)launch->group;
   /* Waking a CPU runtime's threads costs more than one work-item gains from them. */
   void *direct_queue = device->setup.direct_queue;
   const bool is_direct = direct_queue && items == 1 && !first && queue_is_idle(device);
@@ -57,27 +58,27 @@ static int enqueue(ag_device *device, const int64_t *launch, size_t first, size_
                                         is_direct ? NULL : event_if_needed(device, &added, began));
   if (error) return queue_examine(device, error);
   os_store(&device->launches, device->launches + 1);
-  timeline_note(began, device, AG_KERNEL, launch[LABEL], items, added.event);
+  timeline_note(began, device, AG_KERNEL, launch->label, items, added.event);
   return is_direct ? device_fault(device) : queue_add(device, added, ticks);
 }
 
-static int64_t slice_effort(const int64_t *kernel) {
-  return kernel[SLICE_EFFORT] ? kernel[SLICE_EFFORT] : SAFE_EFFORT;
+static int64_t slice_effort(const ag_kernel *kernel) {
+  return kernel->slice_effort ? kernel->slice_effort : SAFE_EFFORT;
 }
 
 static int64_t whole(double effort) { return effort < 1 ? 1 : effort < 4e18 ? (int64_t)effort : (int64_t)4e18; }
 
 /* A piece that leaves compute units idle looks slow, so only one that overran lowers the figures. */
-static void learn(int64_t *kernel, double effort, int64_t nanoseconds) {
+static void learn(ag_kernel *kernel, double effort, int64_t nanoseconds) {
   const double speed = effort / (double)(nanoseconds + 1), most = effort * MOST_GROWTH;
   const int64_t in_slice = whole(speed * SLICE < most ? speed * SLICE : most), in_tick = whole(speed * TICK);
-  if (nanoseconds > SLICE || in_slice > slice_effort(kernel)) kernel[SLICE_EFFORT] = in_slice;
-  if (nanoseconds > SLICE || in_tick > kernel[TICK_EFFORT]) kernel[TICK_EFFORT] = in_tick;
+  if (nanoseconds > SLICE || in_slice > slice_effort(kernel)) kernel->slice_effort = in_slice;
+  if (nanoseconds > SLICE || in_tick > kernel->tick_effort) kernel->tick_effort = in_tick;
 }
 
-static int enqueue_in_pieces(ag_device *device, int64_t *kernel, const int64_t *launch) {
-  const int64_t items = launch[ITEMS], fewest = launch[FEWEST];
-  const double each = (double)launch[EFFORT] / (double)items;
+static int enqueue_in_pieces(ag_device *device, ag_kernel *kernel, const ag_launch *launch) {
+  const int64_t items = launch->items, fewest = launch->fewest;
+  const double each = (double)launch->effort / (double)items;
   int error = queue_drain(device);
   for (int64_t first = 0, length; !error && first < items; first += length) {
     if (ag_is_interrupted()) return AG_INTERRUPTED;
@@ -92,13 +93,13 @@ static int enqueue_in_pieces(ag_device *device, int64_t *kernel, const int64_t *
   return error;
 }
 
-int device_launch(ag_device *device, const int64_t *launch, const uint64_t *slots,
+int device_launch(ag_device *device, const ag_launch *launch, const uint64_t *slots,
                   const int64_t *turns) {
-  int64_t *kernel = (int64_t *)(intptr_t)launch[KERNEL];
+  ag_kernel *kernel = kernel_of(launch);
   if (ag_is_interrupted()) return AG_INTERRUPTED;
   int error = set_arguments(device, kernel, launch, slots, turns);
   if (error) return queue_examine(device, error);
-  if (launch[FEWEST] && launch[EFFORT] > slice_effort(kernel)) return enqueue_in_pieces(device, kernel, launch);
-  const int64_t ticks = launch[EFFORT] / (kernel[TICK_EFFORT] ? kernel[TICK_EFFORT] : MODEST_TICK);
-  return enqueue(device, launch, 0, (size_t)launch[ITEMS], ticks);
+  if (launch->fewest && launch->effort > slice_effort(kernel)) return enqueue_in_pieces(device, kernel, launch);
+  const int64_t ticks = launch->effort / (kernel->tick_effort ? kernel->tick_effort : MODEST_TICK);
+  return enqueue(device, launch, 0, (size_t)launch->items, ticks);
 }

@@ -26,12 +26,18 @@ static inline int64_t os_load(const volatile int64_t *word) {
 static inline void os_store(volatile int64_t *word, int64_t value) {
   _InterlockedExchange64(word, value);
 }
+static inline int64_t os_add(volatile int64_t *word, int64_t amount) {
+  return _InterlockedExchangeAdd64(word, amount) + amount;
+}
 #else
 static inline int64_t os_load(const volatile int64_t *word) {
   return __atomic_load_n(word, __ATOMIC_ACQUIRE);
 }
 static inline void os_store(volatile int64_t *word, int64_t value) {
   __atomic_store_n(word, value, __ATOMIC_RELEASE);
+}
+static inline int64_t os_add(volatile int64_t *word, int64_t amount) {
+  return __atomic_add_fetch(word, amount, __ATOMIC_ACQ_REL);
 }
 #endif
 

@@ -7,16 +7,25 @@
 
 enum { MOST_PLANS = 1024, MOST_BYTES = 16 << 20 }; /* for one kernel; a miss costs only binding */
 
-void *ag_plan_new(const int64_t *words, size_t count) {
+void *ag_plan_new(int64_t id, const int64_t *words, size_t count) {
   plan *made = malloc(sizeof *made + count * sizeof *words);
   if (!made) return NULL;
-  made->id = -1;
-  made->count = count;
+  *made = (plan){.id = id, .users = 1, .count = count};
   memcpy(made->words, words, count * sizeof *words);
   return made;
 }
 
-void ag_plan_identify(void *made, int64_t id) { ((plan *)made)->id = id; }
+plan *plan_retain(plan *own) {
+  os_add(&own->users, 1);
+  return own;
+}
+
+void ag_plan_release(void *released) {
+  plan *own = released;
+  if (os_add(&own->users, -1)) return;
+  retire(own->id);
+  free(own);
+}
 
 static size_t value_words(const ag_tensor *input) {
   return input->kind == AG_KEYED ? (size_t)(input->bytes + 7) / 8 : 0;
@@ -61,8 +70,7 @@ plan_entry *plan_find(plan_cache *cache, const plan_entry *wanted) {
 
 static void drop(plan_entry *entry) {
   if (--entry->users) return;
-  if (entry->plan && entry->plan->id >= 0) retire(entry->plan->id);
-  free(entry->plan);
+  if (entry->plan) ag_plan_release(entry->plan);
   free(entry);
 }
 

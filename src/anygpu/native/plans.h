@@ -7,10 +7,16 @@
 enum { PLAN_BUCKETS = 64 };
 
 typedef struct {
-  int64_t id; /* -1 if Python need not hear of its end */
+  int64_t id;
+  volatile int64_t users;
+  volatile int64_t has_run; /* and waited for its checks */
   size_t count;
   int64_t words[];
 } plan;
+
+static inline const ag_plan_header *header_of(const plan *own) { return (const ag_plan_header *)own->words; }
+static inline const int64_t *commands_of(const plan *own) { return own->words + header_of(own)->commands; }
+plan *plan_retain(plan *own);
 
 typedef struct plan_entry {
   struct plan_entry *next;

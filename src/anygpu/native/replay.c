@@ -6,40 +6,63 @@
 static void *pointer(uint64_t slot) { return (void *)(uintptr_t)slot; }
 
 static int enqueue(ag_device *device, const int64_t **cursor, const uint64_t *slots,
-                   int64_t *turns, int depth) {
-  const int64_t kind = **cursor, *operands = *cursor + 1;
-  if (kind == AG_REPEAT) {
-    int error = 0;
-    *cursor = operands + 2 + operands[1];
-    for (turns[depth] = 0; !error && turns[depth] < operands[0]; turns[depth]++)
-      for (const int64_t *inner = operands + 2; !error && inner < *cursor;)
-        error = enqueue(device, &inner, slots, turns, depth + 1);
-    return error;
+                   int64_t *iterations, int depth) {
+  switch (**cursor) {
+    case AG_LAUNCH: {
+      const ag_launch *launch = (const ag_launch *)*cursor;
+      *cursor = (const int64_t *)((const ag_place *)(launch + 1) + launch->buffers) + launch->sizes;
+      return device_launch(device, launch, slots, iterations);
+    }
+    case AG_REPEAT: {
+      const ag_repeat *repeat = (const ag_repeat *)*cursor;
+      int error = 0;
+      *cursor = WORDS_AFTER(repeat) + repeat->words;
+      for (iterations[depth] = 0; !error && iterations[depth] < repeat->iterations; iterations[depth]++)
+        for (const int64_t *inner = WORDS_AFTER(repeat); !error && inner < *cursor;)
+          error = enqueue(device, &inner, slots, iterations, depth + 1);
+      return error;
+    }
+    case AG_UPLOAD: {
+      const ag_transfer *upload = (const ag_transfer *)*cursor;
+      *cursor = WORDS_AFTER(upload);
+      return device_stage(device, slots[upload->slot] + (uint64_t)upload->offset,
+                          pointer(slots[upload->host_slot]), (uint64_t)upload->bytes);
+    }
+    case AG_COMMIT:
+      ++*cursor;
+      if (ag_is_interrupted()) return AG_INTERRUPTED;
+      interrupts_commit();
+      return 0;
+    default: {
+      const ag_data *data = (const ag_data *)*cursor;
+      const uint64_t address = slots[data->slot] + (uint64_t)data->offset, bytes = (uint64_t)data->bytes;
+      *cursor = WORDS_AFTER(data) + (bytes + 7) / 8;
+      if (data->kind == AG_LITERAL) return device_stage(device, address, WORDS_AFTER(data), bytes);
+      memcpy(pointer(address), WORDS_AFTER(data), bytes);
+      return 0;
+    }
   }
-  if (kind == AG_LAUNCH) {
-    *cursor = operands + 8 + 2 * operands[4] + operands[5];
-    return device_launch(device, operands, slots, turns);
-  }
-  const uint64_t address = slots[operands[0]] + (uint64_t)operands[1], bytes = (uint64_t)operands[2];
-  if (kind == AG_UPLOAD) {
-    *cursor = operands + 4;
-    return device_stage(device, address, pointer(slots[operands[3]]), bytes);
-  }
-  *cursor = operands + 3 + (bytes + 7) / 8;
-  if (kind == AG_LITERAL) return device_stage(device, address, operands + 3, bytes);
-  memcpy(pointer(address), operands + 3, bytes);
-  return 0;
 }
 
-int ag_replay(ag_device *device, const int64_t *cursor, const uint64_t *slots) {
-  int64_t turns[AG_DEEPEST_REPEAT];
+int replay_launches(ag_device *device, const int64_t **cursor, const uint64_t *slots) {
+  int64_t iterations[AG_DEEPEST_REPEAT];
   int error = device_begin(device);
   if (error) return error;
-  while (!error && *cursor != AG_END && *cursor != AG_DOWNLOAD)
-    error = enqueue(device, &cursor, slots, turns, 0);
-  error = device_end(device, error);
-  /* Downloads come last, and wait without the lock. */
-  for (; !error && *cursor == AG_DOWNLOAD; cursor += 5)
-    error = ag_read(pointer(slots[cursor[4]]), slots[cursor[1]] + (uint64_t)cursor[2], (uint64_t)cursor[3]);
+  while (!error && **cursor != AG_END && **cursor != AG_DOWNLOAD)
+    error = enqueue(device, cursor, slots, iterations, 0);
+  return device_end(device, error);
+}
+
+/* These wait without the device's lock. */
+int replay_downloads(const int64_t *cursor, const uint64_t *slots) {
+  int error = 0;
+  for (const ag_transfer *next = (const ag_transfer *)cursor; !error && next->kind == AG_DOWNLOAD; next++)
+    error = ag_read(pointer(slots[next->host_slot]), slots[next->slot] + (uint64_t)next->offset,
+                    (uint64_t)next->bytes);
   return error;
+}
+
+int ag_replay(ag_device *device, const int64_t *commands, const uint64_t *slots) {
+  const int error = replay_launches(device, &commands, slots);
+  return error ? error : replay_downloads(commands, slots);
 }

@@ -130,7 +130,8 @@ static void create_stream(const se_device *device, stream **result, void *status
     while (must_repeat_callback());
     leave_python(NULL);
   }
-  *result = calloc(1, sizeof **result);
+  if (ours->opened && !ours->checks) ours->checks = checks_new(ours->opened);
+  *result = ours->opened && !ours->checks ? NULL : calloc(1, sizeof **result);
   if (*result) (*result)->device = ours;
   else report(status, ours, "making a stream", AG_OUT_OF_HOST_MEMORY);
 }
@@ -190,7 +191,9 @@ static unsigned char call_host(const se_device *device, stream *on,
 
 static void download_now(const se_device *device, void *target, const se_memory *source,
                          uint64_t bytes, void *status) {
-  report(status, device->handle, "a copy to the host", ag_read(target, address_of(source), bytes));
+  int error = ag_read(target, address_of(source), bytes);
+  if (!error) error = checks_verify(device->handle->checks, (ag_span){address_of(source), bytes});
+  report(status, device->handle, "a copy to the host", error);
 }
 
 /* This waits, because TensorFlow has no way to hear that a copy failed after it began. */
@@ -203,29 +206,37 @@ static void download(const se_device *device, stream *on, void *target, const se
 static void upload(const se_device *device, stream *on, se_memory *target, const void *source,
                    uint64_t bytes, void *status) {
   os_store(&on->only_copies, 1);
+  ag_note_written(device->handle->ordinal, address_of(target), bytes);
   report(status, device->handle, "a copy to the device", device_upload(address_of(target), source, bytes, &on->copy));
 }
 
 static void upload_now(const se_device *device, se_memory *target, const void *source,
                        uint64_t bytes, void *status) {
+  ag_note_written(device->handle->ordinal, address_of(target), bytes);
   report(status, device->handle, "a copy to the device", ag_write(address_of(target), source, bytes));
 }
 
-/* A copy between devices runs on the source's stream, and may fail at its other end. */
-static offered_device *at_fault(const se_device *device, uint64_t target) {
-  if (device_fault(device->handle->opened)) return device->handle;
-  if (phantom_number(target) >= 0) return &offered[phantom_number(target)];
-  ag_device *other = device_of(target);
-  for (int i = 0; other && i < offered_count; i++)
-    if (other == offered[i].opened && device_fault(other)) return &offered[i];
+static offered_device *owner_of(const se_device *device, uint64_t address) {
+  if (phantom_number(address) >= 0) return &offered[phantom_number(address)];
+  const ag_device *owner = device_of(address);
+  for (int i = 0; owner && i < offered_count; i++)
+    if (owner == offered[i].opened) return &offered[i];
   return device->handle;
 }
 
 /* Whatever uses the result is behind the copy in the queue, so this need not wait. */
 static void copy_now(const se_device *device, se_memory *target, const se_memory *source,
                      uint64_t bytes, void *status) {
-  int error = device_copy(address_of(target), address_of(source), bytes);
-  if (error) report(status, at_fault(device, address_of(target)), "a copy", error);
+  const ag_span to = {address_of(target), bytes}, from = {address_of(source), bytes};
+  offered_device *receiver = owner_of(device, to.address), *sender = owner_of(device, from.address);
+  /* A device's record holds back only its own variables, so nothing suspect may leave it. */
+  int error = receiver == sender ? 0 : checks_verify(sender->checks, from);
+  if (report(status, sender, "a copy", error)) return;
+  error = checks_note_copy(receiver->checks, to, from);
+  if (!error) error = device_copy(to.address, from.address, bytes);
+  /* A copy between devices may fail at either end. */
+  const bool is_receivers = !device_fault(sender->opened) && device_fault(receiver->opened);
+  report(status, is_receivers ? receiver : sender, "a copy", error);
 }
 
 static void copy(const se_device *device, stream *on, se_memory *target, const se_memory *source,
@@ -237,6 +248,7 @@ static void copy(const se_device *device, stream *on, se_memory *target, const s
 /* Not all of TensorFlow's callers look at the status. */
 static void fill(const se_device *device, se_memory *target, const void *pattern, size_t pattern_bytes,
                  uint64_t bytes, void *status) {
+  ag_note_written(device->handle->ordinal, address_of(target), bytes);
   int error = device_fill(address_of(target), pattern, pattern_bytes, bytes);
   device_lose(device->handle->opened, error);
   report(status, device->handle, "a fill", error);

@@ -5,16 +5,15 @@
 
 #include <stdbool.h>
 
-#include "device.h"
+#include "checks.h"
 
 enum {
   TF_CANCELLED = 1,
-  TF_INVALID_ARGUMENT = 3,
   TF_RESOURCE_EXHAUSTED = 8,
   TF_FAILED_PRECONDITION = 9,
   TF_INTERNAL = 13
 };
-enum { TF_UINT8 = 4, TF_INT64 = 9, MOST_DEVICES = 64 };
+enum { TF_UINT8 = 4, MOST_DEVICES = 64 };
 
 typedef struct {
   const void *data;
@@ -47,6 +46,8 @@ typedef void (*tf_add_function)(void *context, void *a, void *b, void *sum);
   X(void, TF_OpKernelConstruction_Failure, void *, void *)                                      \
   X(void, TF_OpKernelContext_Failure, void *, void *)                                           \
   X(void *, TF_GetStream, void *, void *)                                                       \
+  X(int64_t, TF_StepId, void *)                                                                 \
+  X(void, TF_AssignVariable, void *, int, int, bool, tf_copy_function, void *)                  \
   X(int, TF_NumOutputs, void *)                                                                 \
   X(void, TF_GetInput, void *, int, void **, void *)                                            \
   X(int, TF_ExpectedOutputDataType, void *, int)                                                \
@@ -77,6 +78,7 @@ typedef struct {
   int64_t reported, usable, bytes; /* of memory; the last is what may be reserved */
   uint64_t largest_allocation;
   ag_device *opened; /* NULL until TensorFlow makes a stream */
+  checks *checks;    /* from then on */
 } offered_device;
 
 /* All of a device's streams are its one queue. A stream only remembers what to wait for. */

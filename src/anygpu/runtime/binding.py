@@ -13,10 +13,10 @@ from anygpu.compiler.program import Program
 from anygpu.ir.dtypes import DType
 from anygpu.ir.sizes import Expr, Scope, Size
 from anygpu.ir.valuation import Valuation
-from anygpu.kernels.kernel import Kernel, Launches, Repeat
+from anygpu.kernels.kernel import Kernel, Launches, Repeat, kernels_in
 from anygpu.kernels.work import Buffer
 from anygpu.messages import say
-from anygpu.runtime import labels
+from anygpu.runtime import labels, layout
 from anygpu.runtime.counters import counters
 from anygpu.runtime.device import Device
 from anygpu.runtime.native import lib
@@ -31,15 +31,23 @@ class Slot:
 
     number: int
     on_host: bool = False
+    offset: int = 0
 
 
 class Sizes(Valuation):
-    def words(self, elements: Iterable[Any], dtype: DType) -> list[int]:
-        """A byte count and the elements, as the commands that carry data want them."""
+    def data_command(
+        self, kind: int, slot: int, offset: int, elements: Iterable[Any], dtype: DType
+    ) -> list[int]:
         data = np.array([self(x) for x in elements], dtype=object)
         whole = np.array([x % 2**64 for x in data], np.uint64) if dtype.kind in "iu" else data
         raw = whole.astype(dtype).tobytes()
-        return [len(raw), *np.frombuffer(raw + bytes(-len(raw) % 8), np.int64).tolist()]
+        head = layout.DATA.words(kind=kind, slot=slot, offset=offset, bytes=len(raw))
+        return [*head, *np.frombuffer(raw + bytes(-len(raw) % 8), np.int64).tolist()]
+
+
+def _first_writer(launches: Launches, buffers: set[Buffer]) -> int:
+    writes = (any(x.written & buffers for x in kernels_in((launch,))) for launch in launches)
+    return next((k for k, does in enumerate(writes) if does), len(launches))
 
 
 class Executable:
@@ -59,6 +67,8 @@ class Executable:
         direct = {buffer for buffer, slot in self._slots.items() if not slot.on_host}
         self._lifetimes = memory.lifetimes(program, direct)
         self._scratch_bytes = [span.buffer.nbytes for span in self._lifetimes]
+        variables = {x for x in program.parameters if self._slots[x].number != lib.AG_RECORD_SLOT}
+        self._first_update = _first_writer(program.launches, variables)
         self._guards = tuple(scope.guards.values())
         names = [kernel.name for kernel in program.kernels]
         self._handles = dict(zip(names, device.builder.handles(program.kernels), strict=True))
@@ -74,32 +84,39 @@ class Executable:
         counters.plans += 1
         limit = min(_BLOCK_BYTES, self._device.info.largest_allocation)
         blocks, found = memory.place(self._lifetimes, list(map(sizes, self._scratch_bytes)), limit)
-        places = {buffer: (slot.number, 0) for buffer, slot in self._slots.items()}
+        places = {
+            buffer: layout.PLACE.words(slot=x.number, offset=x.offset)
+            for buffer, x in self._slots.items()
+        }
         before: list[int] = []
         after: list[int] = []
         for span, (block, offset) in zip(self._lifetimes, found, strict=True):
-            buffer = span.buffer
-            places[buffer] = place = (first_block + block, offset)
-            if buffer in self.program.literals:
-                before += [
-                    lib.AG_LITERAL,
-                    *place,
-                    *sizes.words(self.program.literals[buffer], buffer.dtype),
-                ]
+            buffer, slot = span.buffer, first_block + block
+            places[buffer] = layout.PLACE.words(slot=slot, offset=offset)
+            if (elements := self.program.literals.get(buffer)) is not None:
+                before += sizes.data_command(lib.AG_LITERAL, slot, offset, elements, buffer.dtype)
             elif buffer in self._slots:
-                operands = [*place, sizes(buffer.nbytes), self._slots[buffer].number]
-                if buffer in self.program.outputs:
-                    after += [lib.AG_DOWNLOAD, *operands]
-                else:
-                    before += [lib.AG_UPLOAD, *operands]
-        launches = self._commands(self.program.launches, sizes, places, {})
-        return blocks, [*before, *launches, *after, lib.AG_END]
+                is_output = buffer in self.program.outputs
+                (after if is_output else before).extend(
+                    layout.TRANSFER.words(
+                        kind=lib.AG_DOWNLOAD if is_output else lib.AG_UPLOAD,
+                        slot=slot,
+                        offset=offset,
+                        bytes=sizes(buffer.nbytes),
+                        host_slot=self._slots[buffer].number,
+                    )
+                )
+        launches, first = self.program.launches, self._first_update
+        commands = [*before, *self._commands(launches[:first], sizes, places, {})]
+        if first < len(launches):
+            commands += [lib.AG_COMMIT, *self._commands(launches[first:], sizes, places, {})]
+        return blocks, [*commands, *after, lib.AG_END]
 
     def _commands(
         self,
         launches: Launches,
         sizes: Sizes,
-        places: Mapping[Buffer, tuple[int, int]],
+        places: Mapping[Buffer, Sequence[int]],
         turns: Mapping[str, int],
     ) -> list[int]:
         def value(size: Size) -> int:
@@ -112,7 +129,9 @@ class Executable:
                     raise ValueError(f"loops are nested more than {len(turns)} deep")
                 deeper = {**turns, launch.turn.key: -(2**63) + 1 + len(turns)}
                 inner = self._commands(launch.launches, sizes, places, deeper)
-                words += [lib.AG_REPEAT, sizes(launch.turn.extent), len(inner), *inner]
+                count = sizes(launch.turn.extent)
+                words += layout.REPEAT.words(kind=lib.AG_REPEAT, iterations=count, words=len(inner))
+                words += inner
             else:
                 words += self._launch(launch, self._handles[launch.name].address, value, places)
         return words
@@ -122,7 +141,7 @@ class Executable:
         kernel: Kernel,
         handle: int,
         sizes: Callable[[Size], int],
-        places: Mapping[Buffer, tuple[int, int]],
+        places: Mapping[Buffer, Sequence[int]],
     ) -> list[int]:
         """On a GPU, the shim cuts long work into pieces that each fill every compute unit."""
         items, group, profile = sizes(kernel.items), kernel.group, self._device.profile
@@ -132,6 +151,15 @@ class Executable:
         effort = min(sizes(kernel.effort) // profile.compute_units, 2**62)
         if settings().log >= Log.LAUNCHES:
             say(f"plan: {kernel.name}, {items} work-items in groups of {group}")
-        counts = [len(kernel.buffers), len(kernel.sizes)]
-        head = [lib.AG_LAUNCH, handle, fewest, items, group, *counts, effort]
-        return [*head, labels.number_of(kernel), *arguments] if items else []
+        head = layout.LAUNCH.words(
+            kind=lib.AG_LAUNCH,
+            kernel=handle,
+            fewest=fewest,
+            items=items,
+            group=group,
+            buffers=len(kernel.buffers),
+            sizes=len(kernel.sizes),
+            effort=effort,
+            label=labels.number_of(kernel),
+        )
+        return [*head, *arguments] if items else []

@@ -13,7 +13,7 @@ from typing import Any
 
 from anygpu.kernels.kernel import Kernel, program_source
 from anygpu.messages import progress, say
-from anygpu.runtime import cache, forks, interrupts
+from anygpu.runtime import cache, forks, interrupts, layout
 from anygpu.runtime.counters import counters
 from anygpu.runtime.devices import drivers
 from anygpu.runtime.devices.info import MESA_DRIVERS, DeviceInfo
@@ -38,7 +38,8 @@ class Built:
         self.name, self._program = kernel.name, program
         self.kernel = drivers.opencl()._cl.Kernel(program.native, kernel.name)
         unset = [-(2**63)] * (2 * len(kernel.buffers) + len(kernel.sizes))
-        self._words = ffi.new("int64_t[]", [self.kernel.int_ptr, 0, 0, *unset])
+        head = layout.KERNEL.words(handle=self.kernel.int_ptr, slice_effort=0, tick_effort=0)
+        self._words = ffi.new("int64_t[]", [*head, *unset])
         self.address = int(ffi.cast("intptr_t", self._words))
         forks.keep_in_children(self)
 

@@ -48,7 +48,7 @@ def allowed() -> Iterator[None]:
     """Ctrl-C raises KeyboardInterrupt in this block, on whichever thread it runs."""
     watch()
     thread = threading.get_ident()
-    if _is_main():
+    if _is_main() or lib.ag_is_committed():
         yield
         return
     try:
@@ -59,6 +59,23 @@ def allowed() -> Iterator[None]:
             if thread not in _threads:
                 _raise_in(thread, None)  # too late, if it has not been raised yet
             _threads.discard(thread)
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Ctrl-C raises KeyboardInterrupt only after this block."""
+    if not _is_main() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    pressed: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        watch()
+    if pressed:
+        raise KeyboardInterrupt
 
 
 def _enrol(thread: int) -> None:

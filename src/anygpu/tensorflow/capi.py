@@ -11,6 +11,7 @@ from typing import Any
 
 from anygpu.runtime.errors import DeviceError
 from anygpu.runtime.native import ffi
+from anygpu.tensorflow.status import Code, StatusError
 
 ffi.cdef("""
 void *TF_NewStatus(void);
@@ -68,16 +69,6 @@ _LIBRARY = {"win32": "_pywrap_tensorflow_common.dll", "darwin": "libtensorflow_c
 _loaded = ctypes.CDLL(_LIBRARY, getattr(os, "RTLD_NOLOAD", 0))
 api: Any = ffi.dlopen(ffi.cast("void *", _loaded._handle))
 
-INVALID_ARGUMENT, NOT_FOUND, RESOURCE_EXHAUSTED, UNIMPLEMENTED, INTERNAL = 3, 5, 8, 12, 13
-
-
-class StatusError(Exception):
-    """A failure with one of TensorFlow's error codes, which decides the class that users see."""
-
-    def __init__(self, code: int, message: str) -> None:
-        super().__init__(message)
-        self.code = code
-
 
 def function_address(name: str) -> int:
     function = getattr(_loaded, name, None)
@@ -116,10 +107,10 @@ def reporting_to(status: Any) -> Iterator[None]:
         if isinstance(error, StatusError):
             code, message = error.code, str(error)
         elif isinstance(error, DeviceError):
-            code = RESOURCE_EXHAUSTED if error.is_exhaustion else INTERNAL
+            code = Code.RESOURCE_EXHAUSTED if error.is_exhaustion else Code.INTERNAL
             message = f"anygpu: {error}"
         else:
-            code = RESOURCE_EXHAUSTED if isinstance(error, MemoryError) else INTERNAL
+            code = Code.RESOURCE_EXHAUSTED if isinstance(error, MemoryError) else Code.INTERNAL
             message = f"anygpu: {error!r}"
         api.TF_SetStatus(status, code, message.encode(errors="replace"))
 

@@ -22,6 +22,7 @@ from anygpu.settings import Log
 from anygpu.tensorflow import capi, cpu, fallback, naming, placement
 from anygpu.tensorflow.arguments import Argument
 from anygpu.tensorflow.nodes import IR_TYPES
+from anygpu.tensorflow.status import StatusError
 from anygpu.tensorflow.subgraph import Subgraph
 
 # Of a tensor's largest value, by the bits of the fraction in the coarsest type that went into it.
@@ -91,7 +92,7 @@ class Checker:
                 variables = [(x.tf_type, h) for x, h in pairs if x.kind == lib.AG_VARIABLE]
                 results += itertools.starmap(cpu.read_variable, variables)
                 return list(map(cpu.array_of, results))
-            except capi.StatusError as error:
+            except StatusError as error:
                 why = f"the CPU refuses it: {error}"
         next(self._outcomes["skipped"])
         level = Log.NORMAL if graph.is_cluster or "refuses" in why else Log.BUILDS
@@ -135,14 +136,15 @@ class Checker:
 
 
 def _results(
-    graph: Subgraph, outputs: Any, words: Any
+    graph: Subgraph, outputs: Any, shapes: Any
 ) -> Iterator[tuple[str, int, tuple[int, ...], bool]]:
     positions = {x.name: k for k, x in enumerate(graph.operations)}
     for k, (name, port) in enumerate(graph.results):
         source = naming.op_name(graph, positions[name])
-        shape = tuple(words[2 : 2 + words[1]])
+        dims = ffi.cast("int64_t *", shapes + 1)
+        shape = tuple(dims[0 : shapes.rank])
         yield f"the result {source}:{port}", outputs[k], shape, k < graph.host_results
-        words += 2 + len(shape)
+        shapes = ffi.cast("ag_output *", dims + len(shape))
 
 
 def _variables(arguments: Sequence[Argument]) -> Iterator[tuple[str, int, tuple[int, ...], bool]]:

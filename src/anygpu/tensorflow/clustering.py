@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
-from anygpu.tensorflow import alarms, lower, placement
+from anygpu.tensorflow import lower, placement
 from anygpu.tensorflow.control.definitions import IF, PARTS, WHILE
 from anygpu.tensorflow.control.raising import list_groups
 from anygpu.tensorflow.flow import Flow
@@ -20,10 +19,6 @@ _FREE = frozenset(
     """BroadcastArgs BroadcastGradientArgs ConcatOffset EnsureShape ExpandDims Identity IdentityN
     InvertPermutation NoOp PreventGradient Rank ReadVariableOp Reshape Shape ShapeN Size Squeeze
     StopGradient VariableShape AssignVariableOp Assert""".split()
-)
-# An alarm's guard would copy the whole variable, of which these write a few rows.
-_SPARSE_UPDATES = re.compile(
-    r".*SparseApply.*|\w*(Resource|Anygpu)Scatter.*|ResourceStridedSliceAssign"
 )
 _MEASURES = (
     "Rank",
@@ -47,8 +42,6 @@ class Clustering:
         }
         self.sources = self._sources()
         self._with_lists = {name for group in list_groups(flow) for name in group}
-        self._takes_alarms = not any(_SPARSE_UPDATES.fullmatch(flow.op(x)) for x in flow.order)
-        self.alarms: set[str] = set()  # assertions whose condition the device tests
         self.candidates = {
             name
             for name in flow.order
@@ -57,21 +50,12 @@ class Clustering:
         # A group that waits for a fetched loss would draw the gradients into a later cluster.
         self.candidates -= {x for name in kept for x in flow.readers[name] if flow.op(x) == "NoOp"}
         self.from_shapes = self._from_shapes()
-        self.alarms = {
-            name
-            for name in self.candidates
-            if self._takes_alarms
-            and flow.op(name) in (IF, "Assert")
-            and alarms.fits(flow.operations[name])
-            and flow.operands(name)[0] not in self.from_shapes
-        }
         self._drop_unsafe()
         self.cuts = self._cuts()
 
     def typed_operands(self, name: str) -> Iterator[tuple[Tensor, str]]:
         """A lowerable node's operands, each with the annotation under which it is taken."""
         kinds = lower.input_kinds(self.flow.operations[name])
-        kinds = ["Value", *kinds[1:]] if name in self.alarms else kinds
         return zip(self.flow.operands(name), kinds, strict=True)
 
     def _sources(self) -> dict[str, list[str]]:
@@ -87,8 +71,6 @@ class Clustering:
         name = operation.name
         if "GPU:" not in operation.node.device or operation.op == "Const":
             return False
-        if operation.op in alarms.NUMERICS:
-            return self._takes_alarms and not lower.obstacle(operation, has_float64)
         if not self.flow.can_lower(name, has_float64):
             return False
         if (
@@ -130,8 +112,8 @@ class Clustering:
             replaces = op == "AssignVariableOp" and not (
                 operands[0] in read and flow.has_fixed_shape(operands[0])
             )
-            # No program is specialised on what these read, if it is data.
-            checks = op in ("Assert", "DynamicStitch") and any(
+            # No program is specialised on what this reads, if it is data.
+            checks = op == "DynamicStitch" and any(
                 kind == "Static" and tensor not in self.from_shapes
                 for tensor, kind in self.typed_operands(name)
             )

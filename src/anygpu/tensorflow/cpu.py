@@ -20,9 +20,10 @@ from tensorflow.core.protobuf import config_pb2
 from anygpu.ir.dtypes import Array
 from anygpu.runtime.native import ffi
 from anygpu.tensorflow import internals
-from anygpu.tensorflow.capi import StatusError, api, call
+from anygpu.tensorflow.capi import api, call
 from anygpu.tensorflow.lower import obstacle
 from anygpu.tensorflow.nodes import Operation
+from anygpu.tensorflow.status import StatusError
 
 # Their CPU kernels lack forms (groups, NCHW, dilation) that scripts use on a GPU or under XLA.
 _XLA_DOES_MORE = re.compile(r".*(Conv|Pool|BatchNorm|SpaceToDepth|DepthToSpace).*")

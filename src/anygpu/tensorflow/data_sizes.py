@@ -1,4 +1,4 @@
-"""For lowerings whose results have sizes that depend on data. `two_plans` runs them.
+"""For lowerings whose results have sizes that depend on data. `counting` runs them.
 
 Such a lowering has the decorator `sized_by_data`, which keeps its op out of clusters, and ends in
 one call of `with_sizes`:
@@ -46,9 +46,9 @@ def with_sizes(
 ) -> list[Value]:
     """What `fill(*counts, *kept)` gives once the host has read the counts, as symbolic sizes.
 
-    A count may also be a flag for bad data, which `fill` then passes to `require`. `fill` computes
-    again whatever it uses, but for `kept`. If the counts are vectors, it is called for each of
-    their positions, and its results are listed one after the other.
+    It is called only if the checks before this point have passed. It computes again whatever it
+    uses, but for `kept`. If the counts are vectors, it is called for each of their positions, and
+    its results are listed one after the other.
     """
     assert len(kept) <= MOST_KEPT
     shape = broadcast_shapes((1,), *(x.shape for x in counts))

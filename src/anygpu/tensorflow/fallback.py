@@ -13,11 +13,12 @@ from anygpu.runtime.counters import counters
 from anygpu.runtime.device import Device
 from anygpu.runtime.native import ffi, lib
 from anygpu.settings import Log, settings
-from anygpu.tensorflow import capi, cpu, internals, placement
+from anygpu.tensorflow import cpu, internals, placement
 from anygpu.tensorflow.arguments import Argument
-from anygpu.tensorflow.capi import StatusError, api, call
+from anygpu.tensorflow.capi import api, call
 from anygpu.tensorflow.nodes import Operation
 from anygpu.tensorflow.planner import Refusal
+from anygpu.tensorflow.status import Code, StatusError
 from anygpu.tensorflow.subgraph import Subgraph
 
 # An allowed fallback within these bounds, such as an initializer's, is only counted.
@@ -31,6 +32,7 @@ def run(
     kernels: cpu.Kernels,
     refusal: Refusal | None,
     device: Device,
+    ordinal: int,
     arguments: Sequence[Argument],
     context: Any,
 ) -> None:
@@ -40,7 +42,7 @@ def run(
     def execute(operation: Operation, operands: list[Any]) -> list[Any]:
         if refusal and placement.DEVICE_ONLY.fullmatch(operation.op):
             raise StatusError(
-                capi.INVALID_ARGUMENT,
+                Code.INVALID_ARGUMENT,
                 f"{refusal.op} on {device.info.name}: {refusal.reason}",
             )
         return kernels.run(operation, operands)
@@ -55,7 +57,7 @@ def run(
         if argument.kind == lib.AG_VARIABLE
     ]
     if any(_shape(tensor) != argument.shape for argument, tensor in updated):
-        raise StatusError(capi.INVALID_ARGUMENT, "a value does not have its variable's shape")
+        raise StatusError(Code.INVALID_ARGUMENT, "a value does not have its variable's shape")
     for number, tensor in enumerate(results):
         shape, nbytes = _shape(tensor), api.TF_TensorByteSize(tensor)
         output = call(
@@ -70,7 +72,8 @@ def run(
         address = api.TF_TensorData(output)
         api.TF_DeleteTensor(output)
         if number >= subgraph.host_results:
-            _upload(device, int(ffi.cast("uintptr_t", address)), tensor)
+            _upload(device, target := int(ffi.cast("uintptr_t", address)), tensor)
+            lib.ag_note_written(ordinal, target, nbytes)
         elif nbytes:
             ffi.memmove(address, api.TF_TensorData(tensor), nbytes)
     for argument, tensor in updated:
@@ -116,7 +119,7 @@ def _count(
     is_allowed = not subgraph.is_cluster and bool(placement.ALLOWED_FALLBACKS.fullmatch(op))
     if settings().strict and not is_allowed:
         raise StatusError(
-            capi.UNIMPLEMENTED,
+            Code.UNIMPLEMENTED,
             f"ANYGPU_STRICT is set, and {op} would fall back from {device.info.name} to the CPU: "
             f"{reason}. The inputs are {', '.join(map(str, arguments))}. Unset ANYGPU_STRICT, or "
             "put the op under tf.device('/CPU:0').",

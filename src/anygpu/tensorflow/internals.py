@@ -9,6 +9,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import (
     config,
     dtypes,
+    errors_impl,
     kernels,
     load_library,
     op_def_registry,
@@ -26,6 +27,11 @@ def op_definition(name: str) -> Any:
 def tensor_to_array(proto: Any) -> Array:
     array: Array = tensor_util.MakeNdarray(proto)
     return array
+
+
+def op_error(code: int, message: str) -> Exception:
+    error: Exception = errors_impl.exception_type_from_error_code(code)(None, None, message)
+    return error
 
 
 def numpy_type(tf_type: int) -> Any:

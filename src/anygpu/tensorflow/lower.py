@@ -11,7 +11,7 @@ from anygpu.ir.evaluate import evaluate
 from anygpu.ir.graph import Invalid, Node, Op, in_order
 from anygpu.ir.sizes import Undecided
 from anygpu.ir.value import Value
-from anygpu.tensorflow import lowerings, switches  # noqa: F401  (the first fills the registry)
+from anygpu.tensorflow import data_errors, lowerings, switches  # noqa: F401  (the first fills the registry)
 from anygpu.tensorflow.control import list_ops  # noqa: F401
 from anygpu.tensorflow.control.definitions import IF, WHILE
 from anygpu.tensorflow.nodes import (
@@ -103,7 +103,11 @@ def lower(
         for k, x in operation.attributes.items()
         if lowering.attributes is None or k in lowering.attributes
     }
-    returned = lowering.function(*arguments, **named)
+    outer = data_errors.current_op.set(operation.op)
+    try:
+        returned = lowering.function(*arguments, **named)
+    finally:
+        data_errors.current_op.reset(outer)
     results = [returned] if isinstance(returned, Value) else list(returned or ())
     outputs = []
     for result, tf_type in zip(results, operation.output_types, strict=True):

@@ -48,16 +48,6 @@ NATIVE_INT32 = frozenset(
 # These have no CPU kernel to fall back on, or to word their errors.
 DEVICE_ONLY = re.compile(r"CudnnRNN.*|CTCLossV2")
 
-# Inputs that are data, but arrive in host memory so that each call can check their bounds.
-_CHECKED = {
-    **{f"BlockLSTM{kind}": "seq_len_max" for kind in ("", "V2", "Grad", "GradV2")},
-    "CudnnRNNBackpropV3": "sequence_lengths",
-    "CudnnRNNV3": "sequence_lengths",
-    "CTCLoss": "sequence_length",
-    "CTCLossV2": "sequence_length",
-    "ReverseSequence": "seq_lengths",
-}
-
 _ON_VARIABLES = re.compile(
     r"Resource(Apply|SparseApply|Scatter|Gather|StridedSliceAssign|CountUpTo).*"
     r"|Stateful(Random|Standard|Truncated|Uniform).*|Rng(ReadAnd)?Skip|Assign(Add|Sub)VariableOp"
@@ -117,10 +107,4 @@ def host_inputs(definition: Any) -> list[str]:
     static = {
         arg.name for arg, kind in zip(definition.input_arg, kinds, strict=False) if kind == "Static"
     }
-    wanted = {*static, _CHECKED.get(definition.name)}
-    return [arg.name for arg in definition.input_arg if arg.type == RESOURCE or arg.name in wanted]
-
-
-def checked_inputs(operation: Operation) -> list[bool]:
-    """For each input tensor, whether it is on the host without selecting the plan."""
-    return [x.name == _CHECKED.get(operation.op) for x in operation.inputs for _ in x.types]
+    return [arg.name for arg in definition.input_arg if arg.type == RESOURCE or arg.name in static]

@@ -9,13 +9,13 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from anygpu.ir import build, compose, dtypes, origins
-from anygpu.ir.graph import Graph, Invalid, Node
+from anygpu.ir import build, checks, compose, dtypes, origins
+from anygpu.ir.graph import Graph, Invalid, Node, Op
 from anygpu.ir.loops import weights_of
 from anygpu.ir.printer import show
 from anygpu.ir.sizes import Scope, Size
@@ -25,12 +25,12 @@ from anygpu.runtime.binding import Executable, Sizes, Slot
 from anygpu.runtime.device import Device
 from anygpu.runtime.native import lib
 from anygpu.settings import Log, settings
-from anygpu.tensorflow import bounds, lower, steps
-from anygpu.tensorflow.alarms import Alarm, Alarms
+from anygpu.tensorflow import lower, steps
 from anygpu.tensorflow.arguments import Argument
 from anygpu.tensorflow.constants import SIZE_ATTRIBUTES, Constant
 from anygpu.tensorflow.control.lowering import lower_any
 from anygpu.tensorflow.nodes import HELD_TYPES, Operation
+from anygpu.tensorflow.plans import RECORD_SLOTS, Binding, Output, Plan
 from anygpu.tensorflow.rebuilds import History
 from anygpu.tensorflow.registry import Generator, Variable
 from anygpu.tensorflow.subgraph import Subgraph
@@ -47,22 +47,6 @@ class Refusal(Exception):
         self.op, self.reason = op, reason
 
 
-class Source(NamedTuple):
-    """What a plan needs for as long as it is replayed. It has its kernels' bare addresses."""
-
-    executable: Executable
-    alarms: list[Alarm]
-    sizes: Sizes
-
-
-class Words(list[int]):
-    """A plan."""
-
-    def __init__(self, words: Sequence[int], source: Source) -> None:
-        super().__init__(words)
-        self.source = source
-
-
 @dataclass(frozen=True)
 class _Variant:
     """One compiled form. `pattern` has each integer's fixed value, or its symbol's name."""
@@ -72,10 +56,9 @@ class _Variant:
     results: tuple[Node, ...]
     known: dict[int, list[Any]]  # the elements of the results that are shape arithmetic
     skipped: list[Size]  # by generator
-    checks: list[tuple[int, bounds.Bound]]
     weights: list[int]  # the arguments that loops multiply by
-    alarms: list[Alarm]
-    record_words: int
+    sites: list[checks.Site]
+    record_use: int
 
     def match(self, integers: Sequence[int]) -> Sizes | None:
         symbols: dict[str, int] = {}
@@ -108,8 +91,7 @@ class Planner:
 
     def plan(
         self, device: Device, arguments: Sequence[Argument], constants: Mapping[str, Constant]
-    ) -> Words:
-        """The plan's words, laid out as anygpu.h says."""
+    ) -> Plan:
         self._check(device, arguments)
         signature: list[object] = [device]
         integers: list[int] = []  # every size, and every keyed integer
@@ -132,7 +114,8 @@ class Planner:
             family = self._family(self._key(kind, arguments))
             for variant in family.variants:
                 if sizes := variant.match(integers):
-                    return self._bind(variant, sizes)
+                    plan = self._bind(variant, sizes)
+                    return plan if self.subgraph.is_cluster else _waiting_once(plan)
             if family.first is None:
                 family.first = integers
                 family.varying.update(_new_since_last_trace(arguments, owners, integers))
@@ -150,7 +133,7 @@ class Planner:
                 self._families[self._key(kind, arguments)] = family
         sizes = variant.match(integers)
         assert sizes is not None, "a program's guards hold for its own example"
-        return self._bind(variant, sizes)
+        return _waiting_once(self._bind(variant, sizes))
 
     def _family(self, key: object) -> _Family:
         family = self._families[key] = self._families.pop(key, _Family())
@@ -198,13 +181,9 @@ class Planner:
         before = {x: x.value.node for x in inputs if isinstance(x, Variable)}
         positions = {x.name: k for k, x in enumerate(self.subgraph.operations)}
 
-        alarms = Alarms()
-
         def execute(operation: Operation, operands: list[Any]) -> list[Any]:
             if operation.op == "Const" and self.subgraph.is_cluster:
                 return [given.get(operation.name, operation.name)]  # a text goes by its name
-            if self.subgraph.is_cluster and (own := alarms.take(operation, operands)) is not None:
-                return own
             if operation.name in given:
                 operation, stated = Operation(operation.node), lower.static(given[operation.name])
                 operation.attributes[SIZE_ATTRIBUTES[operation.op]] = stated.tolist()
@@ -214,7 +193,7 @@ class Planner:
             except Invalid as error:
                 raise Refusal(operation.op.removeprefix("_Anygpu"), str(error)) from None
 
-        with bounds.collecting() as stated:
+        with checks.collecting() as stated:
             results: list[Any] = self.subgraph.run(inputs, execute)
         on_host = self.subgraph.host_results
         known = {
@@ -224,20 +203,16 @@ class Planner:
         }
         computed = [k for k in range(len(results)) if k not in known]
         position = {node: k for k, node in enumerate(slots)}
-        records = [alarms.record()] if alarms.found else []
-        for record in records:  # a step that fails updates no variable
-            is_good = compose.item(record, 0).equal(0)
-            for x in (x for x, old in before.items() if x.value.node is not old):
-                x.value = compose.where(is_good, x.value, Value(before[x]))
         updates = {position[old]: x.value.node for x, old in before.items()}
-        roots = [*(results[k] for k in computed), *records]
-        graph = Graph(tuple(slots), tuple(x.node for x in roots), updates)
+        graph = Graph(tuple(slots), tuple(results[k].node for k in computed), updates)
+        record_use = self._record_use(graph, stated.failure)
+        graph = checks.with_record(graph, stated.failure)
+        slots.update(zip(graph.parameters[len(slots) :], RECORD_SLOTS, strict=False))
         if settings().log >= Log.IR:
             say(show(graph))
         if not device.profile.fp64 and any(x.dtype == dtypes.FLOAT64 for x in graph.nodes()):
             raise Refusal(self.subgraph.operations[0].op, "the device has no float64")
         outputs = [Slot(len(arguments) + 1 + k, k < on_host) for k in computed]
-        outputs += [Slot(-1, on_host=True)] * len(records)
         of_cluster = arguments if self.subgraph.is_cluster else None
         return _Variant(
             tuple(x if isinstance(x, int) else str(x) for x in sizes),
@@ -245,31 +220,49 @@ class Planner:
             tuple(x.node for x in results),
             known,
             [x.skipped for x in generators.values()],
-            bounds.checkable(stated, slots),
             sorted(slots[x].number for x in weights_of(graph) if x in slots),
-            alarms.found,
-            sum(int(x.size) for x in records),
+            stated.sites,
+            record_use,
         )
 
-    def _bind(self, variant: _Variant, sizes: Sizes) -> Words:
+    def _record_use(self, graph: Graph, failure: checks.Failure | None) -> int:
+        updates = any(x is not graph.parameters[k] for k, x in graph.updates.items())
+        if failure is None:
+            return int(lib.AG_READS_RECORD if updates else lib.AG_NO_RECORD)
+        # No later read may come for a program that does nothing but check.
+        only_checks = not updates and all(x.op is Op.PARAMETER for x in graph.outputs)
+        return int(lib.AG_CHECKS_AND_WAITS if only_checks or self.subgraph.waits else lib.AG_CHECKS)
+
+    def _bind(self, variant: _Variant, sizes: Sizes) -> Plan:
         first_result = len(self.subgraph.input_kinds) + 1
         blocks, commands = variant.executable.bind(sizes, first_result + len(variant.results))
-        words = [*(min(sizes(x), 2**63 - 1) for x in variant.skipped), len(blocks), *blocks]
-        for node in variant.results:
-            words += [sizes(node.size) * node.dtype.itemsize, node.rank, *map(sizes, node.shape)]
-        if max(words) >= 2**63:
+        outputs = [
+            Output(sizes(x.size) * x.dtype.itemsize, list(map(sizes, x.shape)))
+            for x in variant.results
+        ]
+        if any(n >= 2**63 for n in (*blocks, *(n for x in outputs for n in (x.nbytes, *x.shape)))):
             raise Refusal(self.subgraph.operations[0].op, "a tensor is too large to describe")
-        words += bounds.commands(variant.checks, sizes)
-        words += [lib.AG_ALARM, variant.record_words] * bool(variant.alarms)
+        known: list[int] = []
         for k, elements in variant.known.items():
             if elements:
-                words += [
-                    lib.AG_RESULT,
-                    first_result + k,
-                    0,
-                    *sizes.words(elements, variant.results[k].dtype),
-                ]
-        return Words(words + commands, Source(variant.executable, variant.alarms, sizes))
+                dtype = variant.results[k].dtype
+                known += sizes.data_command(lib.AG_RESULT, first_result + k, 0, elements, dtype)
+        return Plan(
+            Binding(variant.executable, variant.sites, sizes),
+            [min(sizes(x), 2**63 - 1) for x in variant.skipped],
+            blocks,
+            outputs,
+            self.subgraph.host_results,
+            variant.record_use,
+            known + commands,
+        )
+
+
+def _waiting_once(plan: Plan) -> Plan:
+    """Beside compiling a cluster or binding a single op, one wait for the checks costs little. An
+    error that is there from the start then has the traceback of its own call."""
+    is_late = plan.record_use == lib.AG_CHECKS
+    return replace(plan, record_use=lib.AG_CHECKS_AND_WAITS_ONCE) if is_late else plan
 
 
 def _new_since_last_trace(

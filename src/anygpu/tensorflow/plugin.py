@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import functools
 import itertools
 import secrets
 import threading
@@ -11,7 +13,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from tensorflow.core.framework import graph_pb2, node_def_pb2
 
 from anygpu.kernels.profile import Profile
@@ -23,8 +24,8 @@ from anygpu.runtime.devices.info import DeviceInfo
 from anygpu.runtime.native import ffi, lib
 from anygpu.settings import settings
 from anygpu.tensorflow import (
-    alarms,
     capi,
+    counting,
     cpu,
     fallback,
     naming,
@@ -33,16 +34,18 @@ from anygpu.tensorflow import (
     rewrite,
     stacking,
     subgraph,
-    two_plans,
 )
 from anygpu.tensorflow.arguments import Argument, arguments_of
 from anygpu.tensorflow.checking import Checker
 from anygpu.tensorflow.control import on_cpu
 from anygpu.tensorflow.control.executor_lists import item_sum
+from anygpu.tensorflow.failures import PlanInUse
 from anygpu.tensorflow.nodes import INT32, VARIANT
-from anygpu.tensorflow.planner import Planner, Refusal, Source, Words
+from anygpu.tensorflow.planner import Planner, Refusal
+from anygpu.tensorflow.plans import Plan
 from anygpu.tensorflow.profiler import Profiler
 from anygpu.tensorflow.reference_variables import ReferencesAsResources
+from anygpu.tensorflow.status import StatusError
 from anygpu.tensorflow.subgraph import Subgraph
 
 _EXIT_SECONDS = 10  # how long the interpreter's exit waits for calls in other threads
@@ -64,7 +67,7 @@ class Plugin:
         self.infos, self.profiles = infos, profiles
         self.devices: dict[int, Device] = {}
         self._kernels: dict[int, _Kernel] = {}
-        self._replayed: dict[int, Source] = {}  # by plan, while the shim has that
+        self._replayed: dict[int, PlanInUse] = {}  # by plan, while the shim has that
         self._op_planners: dict[object, Planner] = {}
         self._cluster_planners: dict[object, Planner] = {}
         self._numbers = itertools.count()
@@ -85,6 +88,11 @@ class Plugin:
         self._checker = Checker(self._to_check) if settings().check else None
 
     def _exit(self) -> None:
+        for ordinal in list(self.devices):
+            try:
+                capi.call(lib.ag_raise_failed_check, ordinal)
+            except StatusError:  # it has been printed
+                lib.ag_fail_at_exit()
         deadline = time.monotonic() + _EXIT_SECONDS
         while lib.ag_leave_python() and time.monotonic() < deadline:
             time.sleep(0.005)
@@ -151,46 +159,53 @@ class Plugin:
             kernel, arguments = self._arguments(number, tensors)
             if not kernel.graph.is_cluster and placement.runs_on_host(kernel.graph.operations[0]):
                 return ffi.NULL
-            if two_plans.serves(kernel.graph):
+            if counting.serves(kernel.graph):
                 return ffi.NULL
             try:
                 with interrupts.allowed():
-                    words = kernel.planner.plan(
+                    plan = kernel.planner.plan(
                         self.devices[ordinal], arguments, kernel.graph.constants
                     )
             except Refusal as refusal:
                 kernel.last_refusal = Refusal(refusal.op, refusal.reason)  # without the traceback
                 return ffi.NULL
-            return self._hand_over(words)
+            return self._hand_over(kernel.graph, plan)
         return ffi.NULL
 
-    def _hand_over(self, words: Words) -> Any:
-        number = next(self._numbers)
-        if not (plan := lib.ag_plan_new(words, len(words))):
+    def _hand_over(self, graph: Subgraph, plan: Plan) -> Any:
+        number, words = next(self._numbers), plan.words()
+        if not (native := lib.ag_plan_new(number, words, len(words))):
             raise MemoryError("the host has no room for a plan")
-        self._replayed[number] = words.source
-        lib.ag_plan_identify(plan, number)
-        return plan
+        self._replayed[number] = PlanInUse(plan.binding, graph)
+        return native
 
     def _fall_back(
-        self, number: int, ordinal: int, tensors: Any, context: Any, status: Any
+        self, number: int, ordinal: int, tensors: Any, context: Any, has_begun: Any, status: Any
     ) -> None:
-        with capi.reporting_to(status):
-            kernel, arguments = self._arguments(number, tensors)
-            graph, device = kernel.graph, self.devices[ordinal]
-            refusal = kernel.last_refusal
-            if two_plans.serves(graph):  # it has no single plan, but runs on the device
-                try:
-                    return two_plans.run(graph, self._planner, device, arguments, context)
-                except Refusal as refused:
-                    refusal = Refusal(refused.op, refused.reason)
-            fallback.run(graph, kernel.cpu_kernels, refusal, device, arguments, context)
+        must_finish = (
+            lib.ag_is_committed() or lib.AG_VARIABLE in self._kernels[number].graph.input_kinds
+        )
+        with interrupts.deferred() if must_finish else contextlib.nullcontext():
+            has_begun[0] = must_finish
+            with capi.reporting_to(status):
+                self._run_without_a_plan(number, ordinal, tensors, context)
 
-    def _alarm(self, number: int, plan: int, record: Any, words: int, status: Any) -> None:
+    def _run_without_a_plan(self, number: int, ordinal: int, tensors: Any, context: Any) -> None:
+        kernel, arguments = self._arguments(number, tensors)
+        graph, device, refusal = kernel.graph, self.devices[ordinal], kernel.last_refusal
+        if counting.serves(graph):  # it has no single plan, but runs on the device
+            self._forget_retired()
+            hand_over = functools.partial(self._hand_over, graph)
+            try:
+                counting.run(graph, self._planner, hand_over, device, ordinal, arguments, context)
+                return
+            except Refusal as refused:
+                refusal = Refusal(refused.op, refused.reason)
+        fallback.run(graph, kernel.cpu_kernels, refusal, device, ordinal, arguments, context)
+
+    def _explain(self, failure: Any, status: Any) -> None:
         with capi.reporting_to(status):
-            kernel, source = self._kernels[number], self._replayed[plan]
-            elements = np.array(ffi.unpack(record, words), np.int64)
-            alarms.sound(source.alarms, source.sizes, kernel.graph, kernel.cpu_kernels, elements)
+            raise self._replayed[failure.plan].error(failure)
 
     def _optimize(self, encoded: Any, size: int, item: Any, result: Any) -> None:
         try:

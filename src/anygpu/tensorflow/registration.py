@@ -6,7 +6,7 @@ Without a kernel, TensorFlow would move an op to the CPU unseen, or fail where i
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from tensorflow.core.framework import kernel_def_pb2
@@ -107,7 +107,7 @@ def _definitions(definition: Any, on_cpu: list[Any], native: list[Any]) -> list[
     return found
 
 
-def _definition(op: str, types: Mapping[str, set[int]], on_host: Iterable[str]) -> Any:
+def _definition(op: str, types: Mapping[str, Collection[int]], on_host: Iterable[str]) -> Any:
     kernel = kernel_def_pb2.KernelDef(op=op, device_type="GPU", host_memory_arg=on_host, priority=2)
     for name, allowed in types.items():
         kernel.constraint.add(name=name).allowed_values.list.type.extend(sorted(allowed))
@@ -131,6 +131,8 @@ def register(kernels: Iterable[Any]) -> None:
         is_update = references.UPDATES.fullmatch(kernel.op)
         compute = lib.ag_kernel_update if is_update else lib.ag_kernel_compute
         register_kernel(kernel, lib.ag_kernel_create, compute, lib.ag_kernel_delete)
+    assign = _definition("AssignVariableOp", {"dtype": NUMERIC_TYPES - {INT32}}, ["resource"])
+    register_kernel(assign, lib.ag_assign_create, lib.ag_assign_resource_compute, ffi.NULL)
     register_kernel(
         _definition("SyncDevice", {}, []), ffi.NULL, lib.ag_kernel_synchronize, ffi.NULL
     )

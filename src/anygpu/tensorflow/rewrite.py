@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,11 @@ from anygpu.tensorflow.placement import CLUSTER_OP
 from anygpu.tensorflow.subgraph import NAMES, Tensor, encode
 
 _OPAQUE = (WHILE, PARTS)  # their integer results that a plan knows do not depend on their tensors
+_EFFECTS = re.compile(
+    r"""Assign.* | (Resource)?(Sparse)?Apply.* | ResourceScatter.* | Scatter(Nd)?[A-Z][a-z]{2,}
+    | (Resource)?StridedSliceAssign | LookupTable(Insert|Remove|Import).* | Save.* | WriteFile""",
+    re.VERBOSE,
+)
 _MOST_DECISIONS = 2  # conditions that depend on data; each doubles the programs of a cluster
 
 
@@ -31,7 +37,8 @@ def form_clusters(graph: Any, preserved: set[str], fetched: set[str], has_float6
     watched = fetched if is_function else preserved | _seeded(graph)
     clustering, groups = _grouped(graph, preserved, watched, has_float64)
     moved = executor_lists.keep_on_the_device(clustering.flow)
-    clusters = [_Cluster(clustering, members) for members in groups]
+    waits = _has_effects_on_host(clustering.flow)
+    clusters = [_Cluster(clustering, x, waits) for x in groups]
     home = {name: cluster for cluster in clusters for name in cluster.members}
 
     def renamed(tensor: Tensor) -> str:
@@ -64,6 +71,14 @@ def form_clusters(graph: Any, preserved: set[str], fetched: set[str], has_float6
     return bool(clusters) or moved
 
 
+def _has_effects_on_host(flow: Flow) -> bool:
+    """Whether the graph changes something that the device's error record cannot hold back, such as
+    an int32 variable or a file. Its clusters then wait for their checks."""
+    return any(
+        _EFFECTS.fullmatch(x.op) and "GPU:" not in x.node.device for x in flow.operations.values()
+    )
+
+
 def _seeded(graph: Any) -> set[str]:
     """In a session, a random op's stream goes on from one choice of fetches to the next."""
     seeds = ("seed", "seed2")
@@ -85,7 +100,7 @@ def _grouped(
         conditions = {
             x: flow.operands(x)[0]
             for x in flow.order
-            if flow.op(x) == IF and x not in clustering.alarms
+            if flow.op(x) == IF and flow.operations[x].attributes["kinds"][0] == "Static"
         }
         deciding = {
             x: tensor for x, tensor in conditions.items() if tensor not in clustering.from_shapes
@@ -101,8 +116,8 @@ def _grouped(
 
 
 class _Cluster:
-    def __init__(self, clustering: Clustering, members: list[str]) -> None:
-        self.members, self._clustering = members, clustering
+    def __init__(self, clustering: Clustering, members: list[str], waits: bool) -> None:
+        self.members, self._clustering, self._waits = members, clustering, waits
         flow, inside = clustering.flow, set(members)
         self._types: dict[Tensor, int] = {}
         for name in members:
@@ -173,7 +188,7 @@ class _Cluster:
                     operands[k] = (own.name, 0)
             members.append((flow.operations[name], operands))
         self._names = [operation.name for operation, _ in members]
-        return encode(members, inputs, self.results, self._keyed)
+        return encode(members, inputs, self.results, self._keyed, self._waits)
 
     def _node(self) -> Any:
         inputs, clustering = [*self._variables, *self._host, *self._tensors], self._clustering

@@ -19,6 +19,7 @@ from anygpu.runtime.step_file import SavedStep, Spread
 from anygpu.settings import settings
 from anygpu.tensorflow.arguments import Argument
 from anygpu.tensorflow.nodes import HELD_TYPES
+from anygpu.tensorflow.plans import RECORD_SLOTS
 
 _numbers = itertools.count(1)
 _collectors: list[list[SavedStep]] = []
@@ -53,7 +54,9 @@ def prepare(
     """`cluster_arguments` is None for a single op."""
     if _collectors:
         if cluster_arguments is not None and _updates_a_matrix(graph):
-            _collectors[-1].append(SavedStep(graph, scope, (Spread(),) * len(slots)))
+            _collectors[-1].append(
+                SavedStep(graph, scope, tuple(map(_clean_record, slots.values())))
+            )
         return Executable(Program((), (), (), {}), scope, device, [], [])
     if cluster_arguments is not None and (folder := settings().save_steps):
         spreads = (_spread(device, cluster_arguments, slot) for slot in slots.values())
@@ -69,7 +72,14 @@ def prepare(
     )
 
 
+def _clean_record(slot: Slot) -> Spread:
+    """Zeros, but for the flag that lets a step update its variables."""
+    return Spread(1, 1) if slot == RECORD_SLOTS[0] else Spread()
+
+
 def _spread(device: Device, arguments: Sequence[Argument], slot: Slot) -> Spread:
+    if slot in RECORD_SLOTS:
+        return _clean_record(slot)
     if slot.number == len(arguments):  # the states of the random generators
         return Spread(0, 2**32)
     x = arguments[slot.number]

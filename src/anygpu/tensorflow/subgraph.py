@@ -33,6 +33,7 @@ class Subgraph:
     constants: Mapping[str, Constant] = field(default_factory=dict)  # a cluster's, by node
     structure: object = None  # all but the constants; equal structures share their programs
     names: tuple[str, ...] = ()  # of the operations, in the script's graph
+    waits: bool = False  # whether a failed check must stop the rest of the script's graph
 
     @property
     def drawing(self) -> list[Operation]:
@@ -71,12 +72,8 @@ def _of_single_op(node: Any) -> Subgraph:
         if tf_type == RESOURCE
         else lib.AG_KEYED
         if kind == "Static"
-        else lib.AG_ON_HOST
-        if checked
         else lib.AG_ON_DEVICE
-        for tf_type, kind, checked in zip(
-            operation.input_types, wanted, placement.checked_inputs(operation), strict=True
-        )
+        for tf_type, kind in zip(operation.input_types, wanted, strict=True)
     )
     return Subgraph((operation,), results, kinds, 0, False)
 
@@ -105,6 +102,7 @@ def _of_cluster(node: Any) -> Subgraph:
         host_results=host_results,
         constants=constants,
         structure=structure,
+        waits=graph.node[-1].attr["waits"].b,
         names=tuple(x.decode() for x in node.attr[NAMES].list.s),
     )
 
@@ -138,6 +136,7 @@ def encode(
     inputs: Sequence[Tensor],
     results: Sequence[Tensor],
     keyed: Collection[Tensor] = (),
+    waits: bool = False,
 ) -> bytes:
     """Operations and operands. Numbers replace names, so equal structures are equal bytes."""
     graph, numbers = graph_pb2.GraphDef(), dict[str, int]()
@@ -156,4 +155,5 @@ def encode(
         numbers[operation.name] = number
     last = graph.node.add(name=RESULTS, input=map(local, results))
     last.attr["keyed"].list.i.extend(k for k, tensor in enumerate(inputs) if tensor in keyed)
+    last.attr["waits"].b = waits
     return bytes(graph.SerializeToString(deterministic=True))

@@ -13,6 +13,7 @@ from tensorflow.core.framework import kernel_def_pb2
 from anygpu.runtime.native import ffi
 from anygpu.tensorflow import capi
 from anygpu.tensorflow.capi import api
+from anygpu.tensorflow.status import Code
 
 _callbacks: list[Any] = []  # TensorFlow keeps only their addresses
 
@@ -33,7 +34,7 @@ def _failing(op: str) -> Any:
 
     def create(construction: Any) -> Any:
         status = api.TF_NewStatus()
-        api.TF_SetStatus(status, capi.UNIMPLEMENTED, message)
+        api.TF_SetStatus(status, Code.UNIMPLEMENTED, message)
         api.TF_OpKernelConstruction_Failure(construction, status)
         api.TF_DeleteStatus(status)
         return ffi.NULL

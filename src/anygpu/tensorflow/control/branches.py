@@ -73,7 +73,10 @@ class Branches:
             for side, tensor in arriving.items():
                 results[side].append(interior.take(tensor))
 
-        static = {self.condition, *self._static(interior)}
+        static = self._static(interior)
+        # `tf.debugging` wraps each assertion in a conditional. No plan need know that condition.
+        if not interior.members or any(flow.op(x) != "Assert" for x in interior.members):
+            static.add(self.condition)
         node = interior.node(IF, f"{merges[0]}/anygpu_if", device, list(interior.inputs), static)
         upstream = flow.ancestors(*names, within={*names, *self.shared})
         outside = (
@@ -87,7 +90,6 @@ class Branches:
         for side, part in enumerate(("otherwise", "then")):
             members = [x for x in inside if side in self.sides[x]]
             node.attr[part].s = interior.encoded(members, results[side])
-        node.attr["asserts"].b = any(_asserts(flow, x) for x in inside)
         constants = frozenset(x for x in upstream if flow.op(x) == "Const")
         outputs = {(name, 0): (node.name, k) for k, name in enumerate(merges)}
         return Replacement(node, frozenset(names) - constants, constants, outputs)
@@ -108,11 +110,6 @@ class Branches:
         if any(self.flow.type_of(x) not in SHAPE_TYPES for x in needed):
             raise Unfit
         return needed
-
-
-def _asserts(flow: Flow, name: str) -> bool:
-    operation = flow.operations[name]
-    return bool(operation.attributes["asserts"] if operation.op == IF else operation.op == "Assert")
 
 
 def all_branches(flow: Flow) -> Iterator[Branches]:

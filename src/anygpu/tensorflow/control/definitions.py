@@ -29,7 +29,7 @@ DEFINITIONS = {
     # The first inputs are carried, one for each output. `counters` lists those that a plan knows.
     WHILE: _composite(WHILE, condition="string", body="string", counters="list(int)"),
     # The first input is the condition.
-    IF: _composite(IF, then="string", otherwise="string", asserts="bool"),
+    IF: _composite(IF, then="string", otherwise="string"),
     PARTS: op_def_pb2.OpDef(name=PARTS, input_arg=_LIST, output_arg=_PARTS, attr=_T),
     FROM_PARTS: op_def_pb2.OpDef(name=FROM_PARTS, input_arg=_PARTS, output_arg=_LIST, attr=_T),
 }

@@ -187,7 +187,7 @@ class _Counting:
         for name in interior.members:
             operation = self.flow.operations[name]
             for k, (tensor, kind) in enumerate(interior.typed_operands(name)):
-                is_selection = operation.op == IF and k == 0 and not operation.attributes["asserts"]
+                is_selection = operation.op == IF and k == 0
                 if name in deciding and operation.op in LIMITS:
                     pending.append(tensor)
                 elif kind == "Static" and not is_selection:

@@ -13,7 +13,8 @@ from anygpu.ir.graph import ViewNode
 from anygpu.ir.positions import axes
 from anygpu.ir.sizes import Shape, Turn, as_factor, leaves, same, substitute
 from anygpu.ir.value import Value
-from anygpu.tensorflow.control.tensor_list import Formula, TensorList, index_of
+from anygpu.tensorflow.control.tensor_list import Formula, Index, TensorList, index_of
+from anygpu.tensorflow.data_errors import check_below
 from anygpu.tensorflow.lowerings.arguments import scalar, vector
 from anygpu.tensorflow.registry import Static, Variant, lowers_variants, require
 
@@ -35,6 +36,13 @@ def _list(x: Variant, dtype: DType | None = None) -> TensorList:
         f"the list holds {x.dtype}, not {dtype}",
     )
     return x
+
+
+def _checked(index: Index, listed: TensorList) -> Index:
+    """The list itself tests an index that compiling knows."""
+    if isinstance(index, Value):
+        check_below(index, listed.length, "index")
+    return index
 
 
 @lowers_variants("Identity")
@@ -83,7 +91,8 @@ def element_shape_of(items: Variant, *, shape_type: DType) -> Value:
 
 @lowers_variants("TensorListGetItem")
 def get_item(items: Variant, index: Value, element_shape: Static, *, element_dtype: DType) -> Value:
-    return _list(items, element_dtype).shaped(_shape(element_shape)).get(index_of(index))
+    listed = _list(items, element_dtype).shaped(_shape(element_shape))
+    return listed.get(_checked(index_of(index), listed))
 
 
 @lowers_variants("TensorListSetItem")
@@ -96,7 +105,7 @@ def set_item(
         assert not isinstance(position, Value)
         if position >= listed.length - 1:
             listed = replace(listed, length=position + 1)
-    return [listed.set(position, x)]
+    return [listed.set(_checked(position, listed), x)]
 
 
 @lowers_variants("TensorListPushBack")

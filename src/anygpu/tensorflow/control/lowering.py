@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from anygpu.ir import checks
 from anygpu.ir.compose import where
 from anygpu.ir.graph import Invalid
-from anygpu.ir.loops import loop
 from anygpu.ir.sizes import Size, Undecided, ceil_div, same, varies
 from anygpu.ir.value import Value
-from anygpu.tensorflow import bounds, lower
+from anygpu.tensorflow import lower
 from anygpu.tensorflow.control.carriers import Carrier, Retry, carrier_of
 from anygpu.tensorflow.control.definitions import IF, WHILE
 from anygpu.tensorflow.control.tensor_list import TensorList
@@ -61,15 +61,13 @@ def _on_trial(
 
 def _if(operation: Operation, inputs: Sequence[Any]) -> list[Any]:
     condition = inputs[0]
-    require(condition.size == 1, f"a condition must have one element, not {condition}")
+    require(condition.rank == 0, f"a condition must be a scalar, not {condition}")
     if lower.is_known(condition.node):
         return _run(operation, "then" if lower.static(condition).item() else "otherwise", inputs)
-    require(not operation.attributes["asserts"], "an assertion depends on values on the device")
-    condition = condition.reshape([])
-    with bounds.collecting():  # the host cannot tell whose bounds apply, so they only clamp
-        (then, set_then), (otherwise, set_otherwise) = (
-            _on_trial(operation, x, inputs) for x in ("then", "otherwise")
-        )
+    with checks.only_if(condition):
+        then, set_then = _on_trial(operation, "then", inputs)
+    with checks.only_if(~condition):
+        otherwise, set_otherwise = _on_trial(operation, "otherwise", inputs)
     for variable in {**set_then, **set_otherwise}:
         choices = (assigned.get(variable, variable.value) for assigned in (set_then, set_otherwise))
         variable.value = _either(condition, *choices)
@@ -100,7 +98,7 @@ def _margins(operation: Operation, inputs: Sequence[Any]) -> list[Size]:
 
     def execute(inner: Operation, operands: list[Any]) -> list[Any]:
         if inner.op in LIMITS:
-            require(all(x.size == 1 for x in operands), "a loop's condition must have one element")
+            require(all(x.rank == 0 for x in operands), "a loop's condition must be a scalar")
             (limit, included), sides = LIMITS[inner.op], [lower.static(x).item() for x in operands]
             found.append(sides[limit] - sides[1 - limit] + included)
         return [None] if inner.op in (*LIMITS, "LogicalAnd") else lower_any(inner, operands)
@@ -138,7 +136,7 @@ def _while(operation: Operation, inputs: Sequence[Any]) -> list[Any]:
     if not _goes_on(operation, inputs):
         return first
     before = {x: x.value for x in invariants if isinstance(x, Variable)}
-    with contextlib.suppress(Invalid, Undecided):
+    with contextlib.suppress(Invalid, Undecided), checks.attempt():
         if (last := _counted(operation, first, invariants)) is not None:
             return last
     for variable, old in before.items():
@@ -148,7 +146,8 @@ def _while(operation: Operation, inputs: Sequence[Any]) -> list[Any]:
 
 def _counted(operation: Operation, first: list[Any], invariants: Sequence[Any]) -> list[Any] | None:
     """The results by way of the loop primitive. Raises if the trip count cannot be proved."""
-    second, assigned = _on_trial(operation, "body", [*first, *invariants])
+    with checks.collecting():  # the loop states these again
+        second, assigned = _on_trial(operation, "body", [*first, *invariants])
     margins, later = (_margins(operation, [*state, *invariants]) for state in (first, second))
     trips = _TripCount(margins, [a - b for a, b in zip(margins, later, strict=True)])
     if trips.count() <= 1:
@@ -218,7 +217,7 @@ def _as_loop(
         return [*following, *(assigned.get(x, x.value) for x in variables)], list(emitted.values())
 
     try:
-        last, stacks = loop(steps, [*first.values(), *before], step)
+        last, stacks = checks.checked_loop(steps, [*first.values(), *before], step)
     finally:
         for variable, old in zip(variables, before, strict=False):
             variable.value = old

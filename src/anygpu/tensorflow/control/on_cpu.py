@@ -11,10 +11,11 @@ from tensorflow.core.framework import node_def_pb2
 from anygpu.ir.dtypes import Array
 from anygpu.runtime.native import ffi
 from anygpu.tensorflow import cpu
-from anygpu.tensorflow.capi import StatusError, api
+from anygpu.tensorflow.capi import api
 from anygpu.tensorflow.control import list_ops
 from anygpu.tensorflow.control.definitions import FROM_PARTS, IF, PARTS, WHILE
 from anygpu.tensorflow.nodes import INT32, IR_TYPES, Operation
+from anygpu.tensorflow.status import Code, StatusError
 from anygpu.tensorflow.subgraph import nested
 
 
@@ -25,17 +26,24 @@ def _handle(values: Any, tf_type: int) -> Any:
     return cpu.handle_of(tensor)
 
 
+def _holds(condition: Any) -> bool:
+    if (array := cpu.array_of(condition)).ndim:
+        problem = f"a condition must be a scalar, but it has shape {list(array.shape)}"
+        raise StatusError(Code.INVALID_ARGUMENT, problem)
+    return bool(array)
+
+
 class Kernels(cpu.Kernels):
     def run(self, operation: Operation, inputs: Sequence[Any]) -> list[Any]:
         if operation.op == WHILE:
             values = list(inputs)
-            while cpu.array_of(nested(operation, "condition").run(values, self.run)[0]).all():
+            while _holds(nested(operation, "condition").run(values, self.run)[0]):
                 values[: len(operation.output_types)] = nested(operation, "body").run(
                     values, self.run
                 )
             return values[: len(operation.output_types)]
         if operation.op == IF:
-            part = "then" if cpu.array_of(inputs[0]).all() else "otherwise"
+            part = "then" if _holds(inputs[0]) else "otherwise"
             return nested(operation, part).run(inputs, self.run)
         if operation.op == PARTS:
             return self._parts(inputs[0], operation.raw_attributes["T"].type)

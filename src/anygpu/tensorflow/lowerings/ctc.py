@@ -1,24 +1,37 @@
-"""The CTC loss and its gradient, by the forward and backward recursions over logarithms.
-
-Labels are data, so they raise no errors: one that names no class gives its row a loss of NaN, and
-a sequence that is too long for its frames gives infinity.
-"""
+"""The CTC loss and its gradient, by the forward and backward recursions over logarithms."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
-from anygpu.ir.compose import exp, full, iota, item, log, matmul, maximum, narrow, pad, where
-from anygpu.ir.dtypes import BOOL, INT32
+from anygpu.ir.compose import (
+    exp,
+    full,
+    iota,
+    item,
+    log,
+    matmul,
+    maximum,
+    narrow,
+    pad,
+    where,
+    within,
+)
+from anygpu.ir.dtypes import BOOL, INT32, INT64
 from anygpu.ir.loops import loop
 from anygpu.ir.sizes import Size, least
 from anygpu.ir.value import Value
-from anygpu.tensorflow.bounds import bounded
+from anygpu.tensorflow.data_errors import (
+    check_below,
+    check_elements,
+)
 from anygpu.tensorflow.lowerings.activations import below_maximum
 from anygpu.tensorflow.lowerings.arguments import of_rank, require_shape
 from anygpu.tensorflow.lowerings.arrays import flipped
-from anygpu.tensorflow.lowerings.gathers import gather_along, within
+from anygpu.tensorflow.lowerings.gathers import gather_along
+from anygpu.tensorflow.lowerings.repeats import shifted
+from anygpu.tensorflow.lowerings.sequences import checked_lengths
 from anygpu.tensorflow.registry import Attributes, lowers, require
 
 _NEVER = -math.inf
@@ -58,7 +71,7 @@ def _arrivals(
 def _states(
     indices: Value, values: Value, logits: Value, blank: Size
 ) -> tuple[Value, Value, Value]:
-    """Each row's labels with blanks around them, their number, and whether all are valid."""
+    """Each row's labels with blanks around them, their number, and that with the padding."""
     steps, batch, classes = logits.shape
     if values.size == 0:
         indices, values = full([1, 2], -1, indices.dtype), full([1], 0, values.dtype)
@@ -67,10 +80,25 @@ def _states(
     own = owner.equal(rows) & (values < classes) & values.not_equal(blank)
     counts = own.cast(INT32).sum(1, keepdims=True)
     firsts = (owner < rows).cast(INT32).sum(1, keepdims=True)
-    stray = own & ((values < 0) | (iota([values.size], 0, INT32) >= firsts + counts))
+    check_elements(values, values >= 0, "labels_values", "must not be negative")
+    is_late = (own & (iota([values.size], 0, INT32) >= firsts + counts)).max(0)
+    rule = "follows a null label, which is one from {} on"
+    check_elements(values, ~is_late, "labels_values", rule, blank or classes)
+    listed = owner.equal(rows).cast(INT64).sum(1)
     state = iota([batch, 2 * least(values.size, steps) + 1], 1, INT32)
     is_label = (state & 1).equal(1) & (state < 2 * counts)
-    return where(is_label, values.take(firsts + state / 2, 0), blank), counts, ~stray.max(1)
+    return where(is_label, values.take(firsts + state / 2, 0), blank), counts, listed
+
+
+def _check_indices(indices: Value, batch: Size) -> None:
+    if (count := indices.shape[0]) == 0:
+        return
+    row, column = (narrow(indices, 1, k, 1).reshape([count]) for k in range(2))
+    check_below(row, batch, "the rows of labels_indices")
+    rises = (row > shifted(row)) | (row.equal(shifted(row)) & (column > shifted(column)))
+    is_ordered = (column >= 0) & (rises | iota([count], 0).equal(0))
+    rule = "the indices must be sorted, distinct and not negative"
+    check_elements(column, is_ordered, "the columns of labels_indices", rule)
 
 
 def _loss_and_gradient(
@@ -85,10 +113,11 @@ def _loss_and_gradient(
     require(steps > 0 and batch > 0 and classes > 0, f"{logits} is empty")
     require_shape("labels_indices", indices, (of_rank(values, 1).size, 2))
     require_shape("sequence_length", lengths, (batch,))
-    lengths = bounded(lengths, steps, "sequence_length")
-    labels, counts, valid = _states(indices, values, logits, blank)
-    shifted = below_maximum(logits)
-    log_probabilities = shifted - log(exp(shifted).sum(2, keepdims=True))
+    lengths = checked_lengths(lengths, steps, "sequence_length")
+    _check_indices(indices, batch)
+    labels, counts, listed = _states(indices, values, logits, blank)
+    lowered = below_maximum(logits)
+    log_probabilities = lowered - log(exp(lowered).sum(2, keepdims=True))
 
     state, running = iota(labels.shape, 1, INT32), iota([steps, batch], 0) < lengths
     scores = gather_along(log_probabilities.transpose([1, 0, 2]), labels, 2, 1).transpose([1, 0, 2])
@@ -120,8 +149,11 @@ def _loss_and_gradient(
     counted = lengths > 0
     if attributes["ignore_longer_outputs_than_inputs"]:
         counted = counted & (counts.reshape([batch]).cast(lengths.dtype) <= lengths)
+    else:
+        rule = "there is not enough time for the row's {} labels"
+        check_elements(lengths, listed <= lengths, "sequence_length", rule, listed)
     gradient = where((running & counted).reshape([steps, batch, 1]), gradient, 0)
-    return [where(valid, where(counted, loss, 0), math.nan), gradient]
+    return [where(counted, loss, 0), gradient]
 
 
 def _keeps_repeats(attributes: Attributes) -> bool:

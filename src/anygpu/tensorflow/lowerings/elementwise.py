@@ -12,11 +12,13 @@ import numpy as np
 from anygpu.ir.compose import full, iota, log, maximum, minimum, where
 from anygpu.ir.dtypes import BOOL, FLOATS, UINT8, DType
 from anygpu.ir.graph import Invalid
-from anygpu.ir.sizes import Size
 from anygpu.ir.value import Value, apply, broadcast_shapes
-from anygpu.tensorflow.data_sizes import sized_by_data, with_sizes
+from anygpu.tensorflow.data_errors import (
+    check_elements,
+)
 from anygpu.tensorflow.lowerings.arguments import require_one_shape
 from anygpu.tensorflow.registry import lowers, require
+from anygpu.tensorflow.status import Code
 
 Unary = Callable[[Value], Value]
 Binary = Callable[[Value, Value], Value]
@@ -51,10 +53,18 @@ def sign(x: Value) -> Value:
     return where(x > 0, 1, where(x < 0, -1, x))  # 0 and NaN are their own signs
 
 
+def _divisor(y: Value, x: Value, code: Code = Code.INVALID_ARGUMENT) -> Value:
+    if y.dtype not in FLOATS and x.size != 0:
+        check_elements(
+            y, y.not_equal(0), "y", "an integer division by zero has no result", code=code
+        )
+    return y
+
+
 # This and FloorDiv are not widened: the CPU rounds a 16-bit quotient before it drops the fraction.
 @lowers("TruncateDiv")
 def truncated_quotient(x: Value, y: Value) -> Value:
-    quotient = x / y
+    quotient = x / _divisor(y, x, Code.INTERNAL)  # as on the CPU
     if x.dtype not in FLOATS:
         return quotient
     return where(quotient < 0, apply("ceil", quotient), apply("floor", quotient))
@@ -68,17 +78,23 @@ def _rounds_up(x: Value, y: Value) -> Value:
 
 @lowers("FloorDiv")
 def floor_quotient(x: Value, y: Value) -> Value:
-    return apply("floor", x / y) if x.dtype in FLOATS else x / y - _rounds_up(x, y).cast(x.dtype)
+    quotient = x / _divisor(y, x)
+    return (
+        apply("floor", quotient) if x.dtype in FLOATS else quotient - _rounds_up(x, y).cast(x.dtype)
+    )
 
 
 def _floor_remainder(x: Value, y: Value) -> Value:
-    remainder = apply("remainder", x, y)
+    remainder = apply("remainder", x, _divisor(y, x))
     return where(_rounds_up(x, y), remainder + y, remainder)
 
 
 def _power(base: Value, exponent: Value) -> Value:
     if base.dtype in FLOATS:
         return apply("pow", base, exponent)
+    if base.size != 0:
+        rule = "integers to negative integer powers are not allowed"
+        check_elements(exponent, exponent >= 0, "y", rule)
     result = full([], 1, base.dtype)
     for bit in range(8 * base.dtype.itemsize - (base.dtype.kind == "i")):
         result = where((exponent & (1 << bit)).not_equal(0), result * base, result)
@@ -111,8 +127,8 @@ _BINARY: dict[str, Binary] = {
     "Add AddV2": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
-    "Div RealDiv": operator.truediv,
-    "Mod TruncateMod": functools.partial(apply, "remainder"),
+    "Div RealDiv": lambda x, y: x / _divisor(y, x),
+    "Mod TruncateMod": lambda x, y: apply("remainder", x, _divisor(y, x)),
     "FloorMod": _floor_remainder,
     "Pow": _power,
     "Atan2": functools.partial(apply, "atan2"),
@@ -173,15 +189,6 @@ def not_equal(x: Value, y: Value, *, incompatible_shape_error: bool) -> Value:
 def approximate_equal(x: Value, y: Value, *, tolerance: float) -> Value:
     require_one_shape(x, y)
     return abs(x - y) <= tolerance
-
-
-@sized_by_data("CheckNumerics", "CheckNumericsV2")
-def check_numerics(x: Value) -> list[Value]:
-    def checked(is_clean: Size) -> list[Value]:
-        require(is_clean, "the tensor has NaN or infinity")
-        return [x]
-
-    return with_sizes([is_finite(x).min()], checked)
 
 
 @lowers("NextAfter")

@@ -8,13 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from anygpu.ir.compose import full, iota, item, maximum, minimum, narrow, scatter, where
+from anygpu.ir.compose import full, iota, item, maximum, minimum, narrow, scatter, where, within
 from anygpu.ir.dtypes import FLOAT32, INT32
 from anygpu.ir.sizes import Size, ceil_div, product
 from anygpu.ir.value import Value, apply
+from anygpu.tensorflow.data_errors import (
+    check_elements,
+)
 from anygpu.tensorflow.data_sizes import sized_by_data, with_sizes
 from anygpu.tensorflow.lowerings.arguments import of_rank, require_shape, vector
-from anygpu.tensorflow.lowerings.gathers import within
 from anygpu.tensorflow.lowerings.resizing import Stretch, stretches_of
 from anygpu.tensorflow.registry import Attributes, Shaped, Static, lowers, require
 
@@ -175,10 +177,10 @@ def _with_filters(
         return _Filter(k + 1, old, sources, _normalised(where(counts, kernel(distance), 0)))
 
     def filled(rows: Size, columns: Size) -> list[Value]:
-        require(rows > 0 and columns > 0, "the scale must be positive")
         return [fill(filter_along(0, rows), filter_along(1, columns))]
 
-    spans = where(scale > 0, 2 * apply("ceil", reach) + 1, 0)
+    check_elements(scale, scale > 0, "scale", "must be positive")
+    spans = 2 * apply("ceil", reach) + 1
     return with_sizes([minimum(item(spans, k), x.shape[k + 1]) for k in range(2)], filled)
 
 

@@ -1,21 +1,20 @@
-"""Reading by index. An index out of range gives zeros, as TensorFlow documents for GPUs."""
+"""Reading by index. An index out of range gives zeros, wherever it is no error."""
 
 from __future__ import annotations
 
-from anygpu.ir.compose import concat, full, iota, item, narrow, where
+from anygpu.ir.compose import concat, full, iota, item, literal, narrow, where, within
 from anygpu.ir.dtypes import BOOL, INT64
 from anygpu.ir.sizes import Shape, Size, product
 from anygpu.ir.value import Value, apply
-from anygpu.tensorflow.bounds import bounded
-from anygpu.tensorflow.data_sizes import sized_by_data, with_sizes
+from anygpu.tensorflow.data_errors import (
+    check_below,
+    check_elements,
+    check_indices,
+)
 from anygpu.tensorflow.lowerings.arguments import of_rank, scalar
+from anygpu.tensorflow.lowerings.sequences import checked_lengths
 from anygpu.tensorflow.lowerings.shapes import with_new_axis
-from anygpu.tensorflow.registry import Attributes, Static, lowers, require
-
-
-def within(indices: Value, extent: Size) -> Value:
-    wide = indices.cast(INT64)
-    return (wide >= 0) & (wide < extent)
+from anygpu.tensorflow.registry import Static, lowers, require
 
 
 def gather_along(x: Value, indices: Value, axis: Size, batch_dims: int) -> Value:
@@ -37,18 +36,29 @@ def gather_along(x: Value, indices: Value, axis: Size, batch_dims: int) -> Value
     return where(valid, taken, 0)
 
 
+def checked_gather(x: Value, indices: Value, axis: Size, batch_dims: int) -> Value:
+    taken = gather_along(x, indices, axis, batch_dims)
+    if taken.size != 0:
+        check_indices(indices, x.shape[x.axis(axis)])
+    return taken
+
+
 @lowers("GatherV2")
 def gather_v2(x: Value, indices: Value, axis: Static, *, batch_dims: int) -> Value:
-    return gather_along(x, indices, scalar(axis), batch_dims)
+    return checked_gather(x, indices, scalar(axis), batch_dims)
 
 
 @lowers("Gather")
 def gather(x: Value, indices: Value) -> Value:
-    return gather_along(x, indices, 0, 0)
+    return checked_gather(x, indices, 0, 0)
 
 
-def ignores_bad_indices(attributes: Attributes) -> bool:
-    return bool(attributes["bad_indices_policy"] != "ERROR")
+def check_coordinates(indices: Value, extents: Shape, bad_indices_policy: str) -> None:
+    """The policy is an attribute of the ops that take coordinates."""
+    if bad_indices_policy == "ERROR":
+        check_below(indices, literal(extents, INT64), "indices")
+    elif bad_indices_policy != "IGNORE":
+        check_indices(indices, literal(extents, INT64))
 
 
 def flat_positions(indices: Value, extents: Shape) -> tuple[Value, Value]:
@@ -61,11 +71,12 @@ def flat_positions(indices: Value, extents: Shape) -> tuple[Value, Value]:
     return offset, valid
 
 
-@lowers("GatherNd", when=ignores_bad_indices)
-def gather_nd(x: Value, indices: Value) -> Value:
+@lowers("GatherNd")
+def gather_nd(x: Value, indices: Value, *, bad_indices_policy: str = "") -> Value:
     require(x.rank and indices.rank and indices.shape[-1] <= x.rank, f"{indices} cannot index {x}")
     picks, depth = indices.shape[:-1], int(indices.shape[-1])
     require(x.size > 0 or product(picks) == 0, f"{x} has nothing to gather")
+    check_coordinates(indices, x.shape[:depth], bad_indices_policy)
     offset, valid = flat_positions(indices, x.shape[:depth])
     taken = x.reshape([product(x.shape[:depth]), *x.shape[depth:]]).take(offset, 0)
     return where(valid.reshape([*picks, *[1] * (x.rank - depth)]), taken, 0)
@@ -80,7 +91,7 @@ def reverse_sequence(x: Value, lengths: Value, *, seq_dim: int, batch_dim: int) 
     start, others = pair[0], [k for k in range(x.rank) if k not in pair]
     order = [*others[:start], *pair, *others[start:]]
     moved, grid = x.transpose(order), [x.shape[k] for k in pair]
-    length = bounded(lengths, x.shape[seq_dim], "seq_lengths")
+    length = checked_lengths(lengths, x.shape[seq_dim], "seq_lengths")
     length = length.reshape([lengths.size if k == batch_dim else 1 for k in pair])
     time = iota(grid, pair.index(seq_dim))
     at = [iota(grid, 0), iota(grid, 1)]
@@ -90,21 +101,18 @@ def reverse_sequence(x: Value, lengths: Value, *, seq_dim: int, batch_dim: int) 
     return taken.transpose([order.index(k) for k in range(x.rank)])
 
 
-@sized_by_data("UnravelIndex")
-def unravel_index(offsets: Value, shape: Value) -> list[Value]:
+@lowers("UnravelIndex")
+def unravel_index(offsets: Value, shape: Value) -> Value:
     require(offsets.rank <= 1 and offsets.size > 0, f"{offsets} is not a list of offsets")
     sizes = [item(shape, k).cast(INT64) for k in range(int(of_rank(shape, 1).size))]
     require(sizes, "the shape has no axes")
+    check_elements(shape, shape > 0, "dims", "must be positive")
+    check_below(offsets, shape.cast(INT64).prod(), "indices")
     rest, coordinates = offsets.cast(INT64).reshape([1, *offsets.shape]), []
     for size in reversed(sizes):
         coordinates.append(apply("remainder", rest, size))
         rest = rest / size
-
-    def checked(fits: Size) -> list[Value]:
-        require(fits, "an offset lies outside the shape")
-        return [concat(coordinates[::-1], 0).cast(offsets.dtype)]
-
-    return with_sizes([(rest <= 0).min() & (shape > 0).min()], checked)
+    return concat(coordinates[::-1], 0).cast(offsets.dtype)
 
 
 @lowers("OneHot")

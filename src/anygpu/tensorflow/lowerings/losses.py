@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
-
 from anygpu.ir.build import position_type
-from anygpu.ir.compose import exp, iota, log, where
+from anygpu.ir.compose import exp, iota, log, where, within
 from anygpu.ir.ordering import take_in_rows
 from anygpu.ir.value import Value, broadcast_shapes
+from anygpu.tensorflow.data_errors import (
+    check_below,
+)
 from anygpu.tensorflow.lowerings.activations import below_maximum
 from anygpu.tensorflow.lowerings.arguments import of_rank
 from anygpu.tensorflow.lowerings.elementwise import is_finite
-from anygpu.tensorflow.lowerings.gathers import within
 from anygpu.tensorflow.registry import lowers, require
 
 
@@ -39,12 +39,12 @@ def cross_entropy(logits: Value, labels: Value) -> list[Value]:
 
 @lowers("SparseSoftmaxCrossEntropyWithLogits")
 def sparse_cross_entropy(logits: Value, labels: Value) -> list[Value]:
-    """A label out of range gives NaN, as TensorFlow documents for GPUs."""
-    column, valid = _as_column(logits, labels)
+    column, _ = _as_column(logits, labels)
     require(logits.shape[1] > 0, "there must be at least one class")
+    check_below(labels, logits.shape[1], "labels")
     peak = logits.widened().max(1, keepdims=True)
     weights = exp(logits.widened() - peak)
-    total = where(valid, weights.sum(1, keepdims=True), math.nan)
+    total = weights.sum(1, keepdims=True)
     loss = log(total) - (take_in_rows(logits, column).widened() - peak)
     probability, narrow = weights * (1 / total), position_type(logits.shape[1])
     labelled = iota(logits.shape, 1, narrow).equal(column.cast(narrow))

@@ -14,6 +14,10 @@ from anygpu.ir.compose import exp, full, iota, maximum, sqrt, where
 from anygpu.ir.loops import loop
 from anygpu.ir.sizes import Size
 from anygpu.ir.value import Value, apply
+from anygpu.tensorflow.data_errors import (
+    check_elements,
+    check_indices,
+)
 from anygpu.tensorflow.data_sizes import sized_by_data, with_sizes
 from anygpu.tensorflow.lowerings.arguments import of_rank, require_one_shape, require_shape
 from anygpu.tensorflow.lowerings.elementwise import sign
@@ -62,6 +66,7 @@ def _sparse(step: _Step, indices: Value) -> list[Value]:
     require_shape("the gradient", step.grad, (of_rank(indices, 1).size, *table.shape[1:]))
     if indices.size == 0:
         return []
+    check_indices(indices, table.shape[0])
     previous, earlier = earlier_equals(indices)
 
     def update(most_earlier: Size, previous: Value) -> list[Value]:
@@ -83,6 +88,19 @@ def _sparse(step: _Step, indices: Value) -> list[Value]:
     return with_sizes([earlier.max()], update, previous)
 
 
+def _check_signs(given: dict[str, Any]) -> None:
+    """Only these of the CPU's kernels test their scalars."""
+    rate = given["rate"]
+    if given.get("multiply_linear_by_lr"):
+        check_elements(rate, rate >= 0, "lr", "must not be negative")
+    else:
+        check_elements(rate, rate > 0, "lr", "must be positive")
+    for name in (x for x in ("l1", "l2", "shrinkage") if x in given):
+        check_elements(given[name], given[name] >= 0, name, "must not be negative")
+    if (power := given.get("power")) is not None:
+        check_elements(power, power <= 0, "lr_power", "must not be positive")
+
+
 def _step(name: str, sparse: bool = False) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         def lowering(parameters: list[inspect.Parameter]) -> Callable[..., Any]:
@@ -90,6 +108,8 @@ def _step(name: str, sparse: bool = False) -> Callable[[Rule], Rule]:
 
             def lower(*inputs: Any, **attributes: Any) -> list[Value] | None:
                 given = dict(signature.bind(*inputs, **attributes).arguments)
+                if name == "ProximalAdagrad" or (name.startswith("Ftrl") and "indices" in given):
+                    _check_signs(given)
                 if (indices := given.pop("indices", None)) is not None:
                     return _sparse(_Step(rule, given), indices)
                 return _dense(_Step(rule, given))  # type: ignore[func-returns-value]

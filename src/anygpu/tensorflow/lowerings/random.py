@@ -23,6 +23,9 @@ from anygpu.ir.dtypes import (
 )
 from anygpu.ir.sizes import Size, product
 from anygpu.ir.value import Operand, Value, apply
+from anygpu.tensorflow.data_errors import (
+    check_elements,
+)
 from anygpu.tensorflow.lowerings.arguments import of_rank, scalar, vector
 from anygpu.tensorflow.registry import Generator, Static, Variable, lowers, require
 
@@ -149,6 +152,8 @@ def _bits(stream: Stream, position: Value, dtype: DType) -> Value:
 def _between(stream: Stream, shape: Static, lowest: Value, limit: Value) -> Value:
     unsigned = UINT64 if lowest.dtype.itemsize == 8 else UINT32
     start, end = of_rank(lowest, 0).cast(unsigned), of_rank(limit, 0).cast(unsigned)
+    if product(vector(shape)) != 0:
+        check_elements(lowest, lowest < limit, "minval", "must be less than maxval, {}", limit)
     offset = apply("remainder", _draw(_bits, stream, shape, unsigned), end - start)
     return (start + offset).cast(lowest.dtype)
 

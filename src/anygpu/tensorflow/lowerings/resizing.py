@@ -7,12 +7,11 @@ import operator
 from dataclasses import dataclass
 from functools import reduce
 
-from anygpu.ir.compose import full, iota, maximum, minimum, where
+from anygpu.ir.compose import full, iota, maximum, minimum, where, within
 from anygpu.ir.dtypes import FLOAT32, INT32, INT64
 from anygpu.ir.sizes import Size, ceil_div, hint
 from anygpu.ir.value import Value, apply
 from anygpu.tensorflow.lowerings.arguments import of_rank, vector
-from anygpu.tensorflow.lowerings.gathers import within
 from anygpu.tensorflow.registry import Shaped, Static, lowers, require
 
 _MOST_UNROLLED = 8  # outputs that read one input; more become the axis of a reduction

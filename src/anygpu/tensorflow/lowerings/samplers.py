@@ -11,6 +11,9 @@ from anygpu.ir.dtypes import FLOAT32, FLOAT64, INT64, UINT32, UINT64, DType
 from anygpu.ir.ordering import running, search
 from anygpu.ir.sizes import Size, ceil_div, product
 from anygpu.ir.value import Value, apply, broadcast_shapes
+from anygpu.tensorflow.data_errors import (
+    check_elements,
+)
 from anygpu.tensorflow.lowerings.arguments import of_rank, scalar, vector
 from anygpu.tensorflow.lowerings.elementwise import is_finite
 from anygpu.tensorflow.lowerings.random import (
@@ -24,6 +27,7 @@ from anygpu.tensorflow.lowerings.random import (
 from anygpu.tensorflow.lowerings.repeats import earlier_equals
 from anygpu.tensorflow.lowerings.scatters import combined
 from anygpu.tensorflow.registry import Generator, Static, Variable, lowers, require
+from anygpu.tensorflow.status import Code
 
 _RESERVED_FOR_WAITS = 42  # blocks for a binomial sample with a small mean
 
@@ -97,13 +101,18 @@ def stateful_binomial(
 
 
 def _truncated(stream: Stream, shape: Sequence[Size], *parameters: Value) -> Value:
-    """Bad parameters give NaN, as on TensorFlow's GPUs."""
     stream = stream.skipped(_numbers(shape, *parameters) * RESERVED)
     mean, spread, lowest, highest = (x.widened() for x in parameters)
     bounds = (lowest - mean) / spread, (highest - mean) / spread
     sample = _sampled("draw_between", stream, mean.dtype, *bounds) * spread + mean
-    is_valid = (spread > 0) & (lowest < highest)
-    return where(is_valid, minimum(maximum(sample, lowest), highest), math.nan)
+    if sample.size != 0:
+        check_elements(spread, spread > 0, "stddevs", "must be positive")
+        is_range = (lowest < highest) & (is_finite(lowest) | is_finite(highest))
+        rule = "must be less than maxvals, and one of the two must be finite"
+        check_elements(lowest, is_range, "minvals", rule)
+        for name, x in {"means": mean, "stddevs": spread}.items():  # the CPU's sampler gives up
+            check_elements(x, is_finite(x), name, "must be finite", code=Code.INTERNAL)
+    return minimum(maximum(sample, lowest), highest)
 
 
 @lowers("StatelessParameterizedTruncatedNormal")

@@ -1,4 +1,4 @@
-"""Writing by index. An index out of range is ignored, as TensorFlow documents for GPUs."""
+"""Writing by index. An index out of range is ignored, wherever it is no error."""
 
 from __future__ import annotations
 
@@ -7,8 +7,13 @@ from anygpu.ir.compose import full, scatter, where
 from anygpu.ir.dtypes import BOOL, FLOATS, INT64, LARGEST, DType
 from anygpu.ir.sizes import product
 from anygpu.ir.value import Value, apply
+from anygpu.tensorflow.data_errors import (
+    check_elements,
+    check_indices,
+    check_segment_ids,
+)
 from anygpu.tensorflow.lowerings.arguments import single, vector
-from anygpu.tensorflow.lowerings.gathers import flat_positions, ignores_bad_indices
+from anygpu.tensorflow.lowerings.gathers import check_coordinates, flat_positions
 from anygpu.tensorflow.lowerings.variables import read
 from anygpu.tensorflow.registry import Static, Variable, lowers, require
 
@@ -52,6 +57,8 @@ def _lower_segments(name: str, function: str) -> None:
         require(data.shape[: ids.rank] == ids.shape, f"{ids} does not label the slices of {data}")
         shape = [single(count), *data.shape[ids.rank :]]
         empty = full(shape, _of_no_elements(function, data.dtype), data.dtype)
+        if data.size != 0:
+            check_segment_ids(ids, shape[0])
         return combined(empty, 1, ids, data, function)
 
 
@@ -62,10 +69,13 @@ def _lower_rows(name: str) -> None:
         require(x.rank, "a scalar has no rows to update")
         shape = (*indices.shape, *x.shape[1:])
         require(updates.shape in ((), shape), f"{updates} does not update {x} at {indices}")
+        check_indices(indices, x.shape[0])
+        if name == "Div" and indices.size != 0:
+            check_elements(updates, updates.not_equal(0), "updates", "must not be 0")
         variable.assign(combined(x, 1, indices, updates.broadcast(shape), _FUNCTIONS[name]))
 
 
-def _at_coordinates(x: Value, indices: Value, updates: Value, function: str) -> Value:
+def _at_coordinates(x: Value, indices: Value, updates: Value, function: str, policy: str) -> Value:
     require(x.rank and indices.rank and updates.rank, "scalars cannot be scattered")
     if indices.size == 0 and updates.size == 0:
         return x
@@ -74,18 +84,24 @@ def _at_coordinates(x: Value, indices: Value, updates: Value, function: str) -> 
     depth = int(indices.shape[-1])
     fits = 1 <= depth <= x.rank and updates.shape == (*indices.shape[:-1], *x.shape[depth:])
     require(fits, f"{updates} does not update {x} at {indices}")
+    check_coordinates(indices, x.shape[:depth], policy)
     position, valid = flat_positions(indices, x.shape[:depth])
     return combined(x, depth, where(valid, position, -1), updates, function)
 
 
-@lowers("ScatterNd", when=ignores_bad_indices)
-def scatter_nd(indices: Value, updates: Value, shape: Static) -> Value:
-    return _at_coordinates(full(vector(shape), 0, updates.dtype), indices, updates, "add")
+@lowers("ScatterNd")
+def scatter_nd(
+    indices: Value, updates: Value, shape: Static, *, bad_indices_policy: str = ""
+) -> Value:
+    zeros = full(vector(shape), 0, updates.dtype)
+    return _at_coordinates(zeros, indices, updates, "add", bad_indices_policy)
 
 
-@lowers("ScatterNdNonAliasingAdd", when=ignores_bad_indices)
-def add_at_coordinates(x: Value, indices: Value, updates: Value) -> Value:
-    return _at_coordinates(x, indices, updates, "add")
+@lowers("ScatterNdNonAliasingAdd")
+def add_at_coordinates(
+    x: Value, indices: Value, updates: Value, *, bad_indices_policy: str = ""
+) -> Value:
+    return _at_coordinates(x, indices, updates, "add", bad_indices_policy)
 
 
 def _lower_in_place(name: str) -> None:
@@ -99,13 +115,16 @@ def _lower_in_place(name: str) -> None:
 
 
 def _lower_coordinates(name: str) -> None:
-    @lowers(f"TensorScatter{name}", when=ignores_bad_indices)
-    def updated(x: Value, indices: Value, updates: Value) -> Value:
-        return _at_coordinates(x, indices, updates, _FUNCTIONS[name])
+    @lowers(f"TensorScatter{name}")
+    def updated(x: Value, indices: Value, updates: Value, *, bad_indices_policy: str = "") -> Value:
+        return _at_coordinates(x, indices, updates, _FUNCTIONS[name], bad_indices_policy)
 
-    @lowers(f"ResourceScatterNd{name}", when=ignores_bad_indices)
-    def update(variable: Variable, indices: Value, updates: Value) -> None:
-        variable.assign(updated(read(variable, dtype=updates.dtype), indices, updates))
+    @lowers(f"ResourceScatterNd{name}")
+    def update(
+        variable: Variable, indices: Value, updates: Value, *, bad_indices_policy: str = ""
+    ) -> None:
+        x = read(variable, dtype=updates.dtype)
+        variable.assign(updated(x, indices, updates, bad_indices_policy=bad_indices_policy))
 
 
 for _name in ("Add", "Sub", "Update"):

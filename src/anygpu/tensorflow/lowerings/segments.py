@@ -1,4 +1,4 @@
-"""Reductions over sorted segments. The last id gives the size, and the host checks the order."""
+"""Reductions over sorted segments. The last id gives the size."""
 
 from __future__ import annotations
 
@@ -10,9 +10,13 @@ from anygpu.ir.dtypes import INT32, INT64
 from anygpu.ir.ordering import argsort, running
 from anygpu.ir.sizes import Size
 from anygpu.ir.value import Value
+from anygpu.tensorflow.data_errors import (
+    check_below,
+    check_elements,
+)
 from anygpu.tensorflow.data_sizes import sized_by_data, with_sizes
 from anygpu.tensorflow.lowerings.arguments import of_rank, require_one_shape, scalar
-from anygpu.tensorflow.lowerings.gathers import gather_along, within
+from anygpu.tensorflow.lowerings.gathers import gather_along
 from anygpu.tensorflow.lowerings.repeats import shifted
 from anygpu.tensorflow.lowerings.scatters import combined
 from anygpu.tensorflow.registry import Static, lowers, require
@@ -43,16 +47,18 @@ def _divided(totals: Value, ids: Value, divisor: Divisor) -> Value:
     return totals / _as_column(divisor(sizes.cast(totals.dtype)), totals)
 
 
+def _check_order(ids: Value) -> None:
+    least = maximum(shifted(ids), 0)
+    rule = "must be at least {}: ids are sorted, and not negative"
+    check_elements(ids, ids >= least, "segment_ids", rule, least)
+
+
 def _with_count(ids: Value, fill: Callable[[Size], Value]) -> list[Value]:
     if of_rank(ids, 1).size == 0:
         return [fill(0)]
-
-    def checked(count: Size, is_sorted: Size) -> list[Value]:
-        require(is_sorted, "segment ids must be sorted, and not negative")
-        return [fill(count)]
-
+    _check_order(ids)
     last = narrow(ids, 0, ids.size - 1, 1).cast(INT64)
-    return with_sizes([last + 1, ((ids >= shifted(ids)) & (ids >= 0)).min()], checked)
+    return with_sizes([last + 1], lambda count: [fill(count)])
 
 
 def _lower_sorted(name: str, function: str, divisor: Divisor = None) -> None:
@@ -68,11 +74,14 @@ def _lower_sorted(name: str, function: str, divisor: Divisor = None) -> None:
 def _lower_sparse(name: str, divisor: Divisor) -> None:
     def pooled(data: Value, indices: Value, ids: Value, count: Size) -> Value:
         rows = gather_along(data, indices, 0, 0).widened()
+        check_below(indices, data.shape[0], "indices")
         return _divided(_reduced(rows, ids, count, "add"), ids, divisor)
 
-    def shares(dy: Value, indices: Value, ids: Value) -> Value:
+    def shares(dy: Value, indices: Value, ids: Value, rows: Size) -> Value:
         require_one_shape(of_rank(indices, 1), ids)
         require(dy.rank, "a scalar has no segments")
+        check_below(ids, dy.shape[0], "segment_ids")
+        check_below(indices, rows, "indices")
         return gather_along(_divided(dy.widened(), ids, divisor), ids, 0, 0)
 
     @sized_by_data(f"SparseSegment{name}")
@@ -84,15 +93,17 @@ def _lower_sparse(name: str, divisor: Divisor) -> None:
     @lowers(f"SparseSegment{name}WithNumSegments")
     def counted(data: Value, indices: Value, ids: Value, count: Static) -> Value:
         require_one_shape(of_rank(indices, 1), ids)
+        _check_order(ids)
+        check_below(ids, scalar(count), "segment_ids")
         return pooled(data, indices, ids, scalar(count))
 
     @lowers(f"SparseSegment{name}Grad")
     def gradient(dy: Value, indices: Value, ids: Value, rows: Static) -> Value:
-        return _reduced(shares(dy, indices, ids), indices, scalar(rows), "add")
+        return _reduced(shares(dy, indices, ids, scalar(rows)), indices, scalar(rows), "add")
 
     @sized_by_data(f"SparseSegment{name}GradV2")
     def sparse_gradient(dy: Value, indices: Value, ids: Value, rows: Static) -> list[Value]:
-        each, extent = shares(dy, indices, ids), scalar(rows)
+        each = shares(dy, indices, ids, scalar(rows))
         if indices.size == 0:
             return [each, indices]
         order = argsort(indices)
@@ -100,14 +111,13 @@ def _lower_sparse(name: str, divisor: Divisor) -> None:
         starts = ordered.not_equal(shifted(ordered)) | iota(indices.shape, 0).equal(0)
         groups = running(starts.cast(order.dtype), "add", 0) - 1
 
-        def fill(count: Size, fits: Size, order: Value, groups: Value) -> list[Value]:
-            require(fits, f"an index is not one of {extent} rows")
+        def fill(count: Size, order: Value, groups: Value) -> list[Value]:
             distinct = combined(
                 full([count], 0, indices.dtype), 1, groups, indices.take(order, 0), "replace"
             )
             return [_reduced(each.take(order, 0), groups, count, "add"), distinct]
 
-        return with_sizes([groups.max() + 1, within(indices, extent).min()], fill, order, groups)
+        return with_sizes([groups.max() + 1], fill, order, groups)
 
 
 _lower_sorted("Sum", "add")

@@ -9,6 +9,10 @@ from anygpu.ir.loops import loop
 from anygpu.ir.ordering import argsort, numbered, placed, running, search, sort_keys
 from anygpu.ir.sizes import Size, greatest, product
 from anygpu.ir.value import Value, apply
+from anygpu.tensorflow.data_errors import (
+    check_below,
+    check_elements,
+)
 from anygpu.tensorflow.data_sizes import sized_by_data, with_sizes
 from anygpu.tensorflow.lowerings.arguments import of_rank, vector
 from anygpu.tensorflow.registry import Static, require
@@ -113,13 +117,12 @@ def partition(x: Value, labels: Value, *, num_partitions: int) -> list[Value]:
     order = argsort(flat)
     edges = search(flat.take(order, 0), iota([num_partitions + 1], 0, INT32))
     starts, ends = (narrow(edges, 0, k, num_partitions) for k in range(2))
-    is_bad = (item(edges, num_partitions) - item(edges, 0)).not_equal(labels.size)
+    check_below(labels, num_partitions, "partitions")
 
-    def fill(count: Size, start: Size, is_bad: Size, order: Value) -> list[Value]:
-        require(is_bad == 0, f"a partition is not from 0 to {num_partitions - 1}")
+    def fill(count: Size, start: Size, order: Value) -> list[Value]:
         return [slices.take(order.take(iota([count], 0) + start, 0), 0)]
 
-    return with_sizes([ends - starts, starts, is_bad], fill, order)
+    return with_sizes([ends - starts, starts], fill, order)
 
 
 @sized_by_data("ParallelDynamicStitch")
@@ -132,9 +135,10 @@ def stitch(indices: list[Value], data: list[Value]) -> list[Value]:
     targets, width = concat(flat, 0), product(row)
     rows = concat([x.reshape([i.size, width]) for x, i in zip(data, flat, strict=True)], 0)
 
-    def fill(count: Size, is_bad: Size) -> list[Value]:
-        require(is_bad == 0, "an index is negative")
+    check_elements(targets, targets >= 0, "indices", "must not be negative")
+
+    def fill(count: Size) -> list[Value]:
         empty = full([count, width], 0, rows.dtype)
         return [scatter(empty, targets, rows, "replace").reshape([count, *row])]
 
-    return with_sizes([maximum(targets.max().cast(INT64) + 1, 0), targets.min() < 0], fill)
+    return with_sizes([maximum(targets.max().cast(INT64) + 1, 0)], fill)

@@ -6,10 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from anygpu.ir.build import known_scalar
-from anygpu.ir.compose import iota, item, where
+from anygpu.ir.compose import iota, item, maximum, minimum, where
+from anygpu.ir.dtypes import INT64
 from anygpu.ir.sizes import Size
 from anygpu.ir.value import Operand, Value
-from anygpu.tensorflow.bounds import bounded
+from anygpu.tensorflow.data_errors import (
+    check_below,
+)
+
+
+def checked_lengths(lengths: Value, most: Size, name: str) -> Value:
+    """As int64. They are clamped as well, since the program runs on after a check has failed."""
+    check_below(lengths, most + 1, name)
+    return minimum(maximum(lengths.cast(INT64), 0), most)
 
 
 @dataclass(frozen=True)
@@ -19,7 +28,7 @@ class Mask:
     @staticmethod
     def of(lengths: Value, steps: Size, batch: Size, name: str) -> Mask:
         """`lengths` has one element for each row, or is one scalar for all."""
-        checked, uniform = bounded(lengths, steps, name), known_scalar(lengths.node)
+        checked, uniform = checked_lengths(lengths, steps, name), known_scalar(lengths.node)
         if uniform is not None and uniform == steps:
             return Mask()
         return Mask(iota([steps, batch], 0) < checked)

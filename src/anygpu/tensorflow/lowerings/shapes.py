@@ -11,7 +11,7 @@ from anygpu.ir.dtypes import INT32, INT64, INTEGERS, Array, DType, computed_in
 from anygpu.ir.sizes import Size, ceil_div, product
 from anygpu.ir.value import Value, broadcast_shapes
 from anygpu.tensorflow.lowerings.arguments import of_rank, scalar, single, vector
-from anygpu.tensorflow.registry import Ignored, Shaped, Static, lowers, require
+from anygpu.tensorflow.registry import Shaped, Static, lowers, require
 
 _STITCHED_ROWS = 1024  # the order of the rows is written into the kernel's source
 
@@ -27,11 +27,6 @@ def const(*, value: Array, dtype: DType) -> Value:
 @lowers("NoOp")
 def no_op() -> None:
     return None
-
-
-@lowers("Assert")
-def assert_(condition: Static, data: list[Ignored]) -> None:
-    require(condition.size == 1 and condition.item(), "an assertion fails")
 
 
 @lowers("Identity", "StopGradient", "PreventGradient", "Snapshot", "DeepCopy")

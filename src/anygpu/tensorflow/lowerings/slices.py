@@ -14,13 +14,13 @@ from anygpu.ir.compose import (
     narrow,
     pad,
     where,
+    within,
 )
 from anygpu.ir.dtypes import BOOL, INT64
 from anygpu.ir.sizes import Shape, Size, ceil_div, greatest, least, same
 from anygpu.ir.value import Value, apply
 from anygpu.tensorflow.lowerings.arguments import of_rank, vector
 from anygpu.tensorflow.lowerings.arrays import flipped
-from anygpu.tensorflow.lowerings.gathers import within
 from anygpu.tensorflow.lowerings.variables import read
 from anygpu.tensorflow.registry import Attributes, Static, Variable, lowers, require
 

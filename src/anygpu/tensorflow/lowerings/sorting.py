@@ -4,14 +4,27 @@ from __future__ import annotations
 
 import numpy as np
 
-from anygpu.ir.compose import full, iota, item, literal, maximum, minimum, narrow, scatter, where
+from anygpu.ir.compose import (
+    full,
+    iota,
+    item,
+    literal,
+    maximum,
+    minimum,
+    narrow,
+    scatter,
+    where,
+    within,
+)
 from anygpu.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from anygpu.ir.ordering import argsort, search, take_in_rows
 from anygpu.ir.sizes import Size
 from anygpu.ir.value import Value
-from anygpu.tensorflow.data_sizes import sized_by_data, with_sizes
+from anygpu.tensorflow.data_errors import (
+    check_elements,
+)
 from anygpu.tensorflow.lowerings.arguments import of_rank, require_shape, scalar
-from anygpu.tensorflow.lowerings.gathers import within
+from anygpu.tensorflow.lowerings.elementwise import is_finite
 from anygpu.tensorflow.lowerings.losses import in_top_k
 from anygpu.tensorflow.registry import Static, lowers, require
 
@@ -72,6 +85,7 @@ def dense_bincount(
 ) -> Value:
     count, weights = scalar(size), _flat_weights(weights, bins)
     require(bins.rank <= 2 and count >= 0, f"cannot count {bins} into {count} bins")
+    check_elements(bins, bins >= 0, "input", "must not be negative")
     if binary_output or weights.size == 0:  # a float32 would stop counting at 2**24
         own = full(bins.shape, 1, INT64 if bins.size >= 2**31 else INT32)
     else:
@@ -91,17 +105,15 @@ def bucketize(x: Value, *, boundaries: list[float]) -> Value:
     return search(edges, flat, after_equals=True).cast(INT32).reshape(x.shape)
 
 
-@sized_by_data("HistogramFixedWidth")
-def histogram(x: Value, limits: Value, bins: Static, *, dtype: DType) -> list[Value]:
+@lowers("HistogramFixedWidth")
+def histogram(x: Value, limits: Value, bins: Static, *, dtype: DType) -> Value:
     """In float64, as on the CPU: its rounding decides the bin of a value on an edge."""
     require_shape("value_range", limits, (2,))
     count, x = scalar(bins), x.cast(FLOAT64)
     require(count > 0, "the number of bins must be positive")
     low, high = (item(limits, k).cast(FLOAT64) for k in range(2))
-
-    def fill(is_bad: Size) -> list[Value]:
-        require(is_bad == 0, "the range must rise, and no value may be NaN")
-        places = minimum((maximum(x, low) - low) / (high / count - low / count), count - 1)
-        return [_counted(places.cast(INT32), full(x.shape, 1, dtype), count)]
-
-    return with_sizes([~(low < high) | x.not_equal(x).max()], fill)
+    check_elements(item(limits, 1), low < high, "value_range[1]", "must exceed value_range[0]")
+    check_elements(limits, is_finite(limits.cast(FLOAT64)), "value_range", "must be finite")
+    check_elements(x, x.equal(x), "values", "must be a number")
+    places = minimum((maximum(x, low) - low) / (high / count - low / count), count - 1)
+    return _counted(places.cast(INT32), full(x.shape, 1, dtype), count)

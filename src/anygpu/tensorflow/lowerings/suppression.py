@@ -12,6 +12,9 @@ from anygpu.ir.loops import loop
 from anygpu.ir.ordering import argsort, sort_keys, take_in_rows
 from anygpu.ir.sizes import Size
 from anygpu.ir.value import Value
+from anygpu.tensorflow.data_errors import (
+    check_elements,
+)
 from anygpu.tensorflow.data_sizes import sized_by_data, with_sizes
 from anygpu.tensorflow.lowerings.arguments import of_rank, require_shape, scalar
 from anygpu.tensorflow.registry import Static, lowers, require
@@ -84,7 +87,7 @@ def _first(x: Value, count: Size, length: Size) -> Value:
 
 
 def _suppress(
-    scores: Value, overlaps: Overlaps, most: Static, rules: _Rules, is_bad: Value, pads: bool
+    scores: Value, overlaps: Overlaps, most: Static, rules: _Rules, pads: bool
 ) -> list[Value]:
     """The positions, their scores, and their number."""
     limit = scalar(most)
@@ -92,12 +95,11 @@ def _suppress(
     row = scores.widened().reshape([1, scores.size])
     picks = _picks(row, overlaps, min(limit, scores.size), rules)
 
-    def fill(count: Size, is_bad: Size, positions: Value, best: Value) -> list[Value]:
-        require(is_bad == 0, "iou_threshold must be from 0 to 1, and soft_nms_sigma at least 0")
+    def fill(count: Size, positions: Value, best: Value) -> list[Value]:
         kept = [_first(x, count, limit if pads else count) for x in (positions, best)]
         return [*kept, full([], count, INT32)]
 
-    return with_sizes([(picks[1] > _GONE).cast(INT64).sum(), is_bad], fill, *picks)
+    return with_sizes([(picks[1] > _GONE).cast(INT64).sum()], fill, *picks)
 
 
 def _number(x: Value) -> Value:
@@ -122,10 +124,11 @@ def soft_suppression(
 def _of_boxes(boxes: Value, scores: Value, most: Static, rules: _Rules, pads: bool) -> list[Value]:
     require_shape("boxes", boxes, (of_rank(scores, 1).size, 4))
     is_good = (rules.most_overlap >= 0) & (rules.most_overlap <= 1)
+    check_elements(rules.most_overlap, is_good, "iou_threshold", "must be from 0 to 1")
     if rules.sigma is not None:
-        is_good &= rules.sigma >= 0
+        check_elements(rules.sigma, rules.sigma >= 0, "soft_nms_sigma", "must not be negative")
     overlaps = _intersection_over_union(boxes.reshape([1, *boxes.shape]))
-    return _suppress(scores, overlaps, most, rules, ~is_good, pads)
+    return _suppress(scores, overlaps, most, rules, pads)
 
 
 @sized_by_data("NonMaxSuppressionV4")
@@ -171,7 +174,7 @@ def suppression_by_table(
         return table.take(picked.reshape([1]), 1).reshape([1, count])
 
     rules = _Rules(_number(most_overlap), _number(least_score))
-    return _suppress(scores, overlaps, most, rules, full([], 0, INT64), pads=False)[:1]
+    return _suppress(scores, overlaps, most, rules, pads=False)[:1]
 
 
 @lowers("CombinedNonMaxSuppression")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from anygpu.ir.dtypes import DType
 from anygpu.ir.value import Value
 from anygpu.tensorflow.lowerings.arguments import require_one_shape
-from anygpu.tensorflow.lowerings.gathers import gather_along, gather_nd
+from anygpu.tensorflow.lowerings.gathers import checked_gather, gather_nd
 from anygpu.tensorflow.lowerings.shapes import shape_of
 from anygpu.tensorflow.registry import Variable, lowers, require
 
@@ -24,7 +24,7 @@ def variable_shape(variable: Variable, *, out_type: DType) -> Value:
 @lowers("ResourceGather")
 def resource_gather(variable: Variable, indices: Value, *, dtype: DType, batch_dims: int) -> Value:
     require(batch_dims >= 0, "batch_dims must not be negative")
-    return gather_along(read(variable, dtype=dtype), indices, batch_dims, batch_dims)
+    return checked_gather(read(variable, dtype=dtype), indices, batch_dims, batch_dims)
 
 
 @lowers("ResourceGatherNd")

@@ -6,13 +6,18 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from anygpu.ir.compose import concat, full, iota, maximum, minimum, narrow, scatter, where
+from anygpu.ir.compose import concat, full, iota, maximum, minimum, narrow, scatter, where, within
 from anygpu.ir.dtypes import FLOAT32, INT32, INT64, DType
 from anygpu.ir.sizes import Shape, Size, product
 from anygpu.ir.value import Value, apply
+from anygpu.tensorflow.data_errors import (
+    check_below,
+    check_elements,
+)
 from anygpu.tensorflow.lowerings.arguments import of_rank, require_shape, vector
-from anygpu.tensorflow.lowerings.gathers import within
+from anygpu.tensorflow.lowerings.elementwise import is_finite
 from anygpu.tensorflow.registry import Attributes, Static, lowers, require
+from anygpu.tensorflow.status import Code
 
 
 def _columns(table: Value) -> list[Value]:
@@ -151,6 +156,8 @@ class _Crops:
         if boxes.size == 0 and indices.size == 0:
             boxes, indices = boxes.reshape([0, 4]), indices.reshape([0])
         require_shape("boxes", boxes, (of_rank(indices, 1).size, 4))
+        check_elements(boxes, is_finite(boxes), "boxes", "must be finite")
+        check_below(indices, shape[0], "box_index", Code.OUT_OF_RANGE)
         edges = _columns(boxes)
 
         def positions(k: int) -> Value:

@@ -14,6 +14,7 @@ from anygpu.tensorflow.patches.required import (
     gradients,
     hangs,
     interrupts,
+    logs,
     memory,
     sessions,
     xla,
@@ -21,6 +22,7 @@ from anygpu.tensorflow.patches.required import (
 
 _FUNCTIONS = "tensorflow.python.eager.polymorphic_function.polymorphic_function"
 _CONTEXT = "tensorflow.python.eager.context"
+_KERAS_UTILS = "keras.src.utils.python_utils"
 _SESSION = "tensorflow.python.client.session"
 
 
@@ -45,6 +47,8 @@ def patches(devices: Sequence[DeviceInfo]) -> list[tuple[str, Callable[[ModuleTy
         ("tensorflow.python.pywrap_tfe", interrupts.ops_keep_interrupts),
         ("tensorflow.python.client.pywrap_tf_session", interrupts.sessions_keep_interrupts),
         (_SESSION, sessions.full_traces_have_the_kernels),
+        (_KERAS_UTILS, partial(logs.reading_logs_raises_failed_checks, len(devices))),
+        ("keras.src.callbacks.callback_list", logs.callbacks_run_in_step),
         ("keras.src.layers.rnn.lstm", cudnn.layers_skip_cudnn),
         ("keras.src.layers.rnn.gru", cudnn.layers_skip_cudnn),
         ("tf_keras.src.layers.rnn.lstm", cudnn.legacy_layers_skip_cudnn),

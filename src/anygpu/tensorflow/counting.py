@@ -6,6 +6,7 @@ no kernel is built for a size, and fills the results. Both come from the op's on
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 from tensorflow.core.framework import types_pb2
 
+from anygpu.ir import checks
 from anygpu.ir.compose import full
 from anygpu.ir.dtypes import BOOL, INT64, UINT8
 from anygpu.ir.value import Value
@@ -23,7 +25,8 @@ from anygpu.tensorflow import data_sizes, lower
 from anygpu.tensorflow.arguments import Argument
 from anygpu.tensorflow.capi import api, call
 from anygpu.tensorflow.data_sizes import MOST_KEPT, Request
-from anygpu.tensorflow.planner import Planner, Words
+from anygpu.tensorflow.planner import Planner
+from anygpu.tensorflow.plans import Output, Plan
 from anygpu.tensorflow.subgraph import Subgraph
 
 ffi.cdef("""
@@ -67,6 +70,7 @@ class _Filling(Subgraph):
 
         def answer(request: Request) -> list[Value]:
             nonlocal calls
+            checks.forget()
             calls = int(request.sizes.shape[0])
             kept = map(_restored, request.kept, stored)
             return list(request.fill(*lower.static(sizes), *kept)) * calls
@@ -87,28 +91,12 @@ def _as(kind: type[Subgraph], graph: Subgraph, **changes: Any) -> Subgraph:
     return kind(**{**own, "structure": (kind, graph.structure), **changes})
 
 
-@dataclass(frozen=True)
-class _Plan:
-    """A plan's words, taken apart as anygpu.h lays them out."""
-
-    blocks: list[int]
-    results: list[tuple[int, list[int]]]  # bytes and shape
-    commands: list[int]
-    words: Words  # these keep the kernels alive
-
-    @staticmethod
-    def of(words: Words, result_count: int) -> _Plan:
-        cursor, results = 1 + words[0], []
-        for _ in range(result_count):
-            end = cursor + 2 + words[cursor + 1]
-            results.append((words[cursor], words[cursor + 2 : end]))
-            cursor = end
-        return _Plan(words[1 : 1 + words[0]], results, words[cursor:], words)
-
-
+@dataclass
 class _Call:
-    def __init__(self, device: Device, context: Any, tensors: ExitStack) -> None:
-        self._device, self._context, self._tensors = device, context, tensors
+    _ordinal: int
+    _context: Any
+    _tensors: ExitStack
+    _hand_over: Callable[[Plan], Any]
 
     def _address(self, tensor: Any) -> int:
         self._tensors.callback(api.TF_DeleteTensor, tensor)
@@ -120,17 +108,29 @@ class _Call:
         arguments = (types_pb2.DT_UINT8, [nbytes], 1, _ON_DEVICE)
         return self._address(call(api.TF_AllocateTemp, self._context, *arguments))
 
-    def output(self, number: int, tf_type: int, nbytes: int, shape: list[int]) -> int:
-        arguments = (number, tf_type, shape, len(shape), nbytes)
+    def output(self, number: int, tf_type: int, wanted: Output) -> int:
+        arguments = (number, tf_type, list(wanted.shape), len(wanted.shape), wanted.nbytes)
         return self._address(call(api.TF_AllocateOutput, self._context, *arguments))
 
-    def replay(self, plan: _Plan, arguments: Sequence[Argument], results: Sequence[int]) -> None:
-        slots = [*(x.address for x in arguments), 0, *results, *map(self.scratch, plan.blocks)]
-        self._device.check(lib.ag_replay(self._device.native, plan.commands, slots), "a launch")
+    def replay(self, plan: Plan, arguments: Sequence[Argument], results: Sequence[int]) -> None:
+        """The inputs are known to be good: the shim has read the error record before this call."""
+        slots = [0, *(x.address for x in arguments), 0, *results, *map(self.scratch, plan.blocks)]
+        spans = [(x, output.nbytes) for x, output in zip(results, plan.outputs, strict=True)]
+        memory = ffi.new("uint64_t[]", slots), ffi.new("ag_span[]", spans[plan.host_outputs :])
+        operands = {
+            "slots": memory[0] - lib.AG_RECORD_SLOT,
+            "outputs": memory[1],
+            "output_count": len(memory[1]),
+        }
+        native = self._hand_over(plan)
+        try:
+            call(lib.ag_run_plan, self._ordinal, native, ffi.new("ag_operands *", operands))
+        finally:
+            lib.ag_plan_release(native)
 
 
-def _flat(address: int, nbytes: int, shape: list[int], number: int) -> Argument:
-    count = int(np.prod(shape))
+def _flat(address: int, output: Output, number: int) -> Argument:
+    count, nbytes = math.prod(output.shape), output.nbytes
     tf_type = _BITS[nbytes // count if count else 1]
     return Argument(tf_type, lib.AG_ON_DEVICE, (count,), number, address, nbytes)
 
@@ -138,21 +138,24 @@ def _flat(address: int, nbytes: int, shape: list[int], number: int) -> Argument:
 def run(
     graph: Subgraph,
     planner_of: Callable[[Subgraph], Planner],
+    hand_over: Callable[[Plan], Any],
     device: Device,
+    ordinal: int,
     arguments: Sequence[Argument],
     context: Any,
 ) -> None:
     """Raises `Refusal` before any output exists."""
     first, types = len(arguments), graph.operations[0].output_types
-    counter = planner_of(_as(_Counting, graph, host_results=1))
+    counter = planner_of(_as(_Counting, graph, host_results=1, waits=True))
     kinds = (*graph.input_kinds, lib.AG_KEYED, *[lib.AG_ON_DEVICE] * MOST_KEPT)
     filler = planner_of(_as(_Filling, graph, input_kinds=kinds))
-    counting = _Plan.of(counter.plan(device, arguments, {}), 1 + MOST_KEPT)
+    counting = counter.plan(device, arguments, {})
     with ExitStack() as tensors:
-        own, counts = _Call(device, context, tensors), np.empty(counting.results[0][1], np.int64)
+        own = _Call(ordinal, context, tensors, hand_over)
+        counts = np.empty(counting.outputs[0].shape, np.int64)
         kept = [
-            _flat(own.scratch(nbytes), nbytes, shape, number)
-            for number, (nbytes, shape) in enumerate(counting.results[1:], first + 1)
+            _flat(own.scratch(x.nbytes), x, number)
+            for number, x in enumerate(counting.outputs[1:], first + 1)
         ]
         own.replay(counting, arguments, [counts.ctypes.data, *(x.address for x in kept)])
         fills = []
@@ -162,9 +165,7 @@ def run(
                 types_pb2.DT_INT64, lib.AG_KEYED, row.shape, first, address, row.nbytes
             )
             given = [*arguments, sizes, *kept]
-            fills.append(
-                (_Plan.of(filler.plan(device, given, {}), len(types) // len(counts)), given)
-            )
+            fills.append((filler.plan(device, given, {}), given))
         outputs = enumerate(types)
         for plan, given in fills:
-            own.replay(plan, given, [own.output(*next(outputs), *x) for x in plan.results])
+            own.replay(plan, given, [own.output(*next(outputs), x) for x in plan.outputs])

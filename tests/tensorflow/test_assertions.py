@@ -48,6 +48,7 @@ CHECKS = {
 def complaint(step, x):
     with pytest.raises(tf.errors.InvalidArgumentError) as caught:
         step(x)
+        tf.test.experimental.sync_devices()
     return re.search(r"assertion failed.*|\w[\w ]* : Tensor had.*", caught.value.message)[0]
 
 
@@ -79,16 +80,3 @@ def assert_fails_as_on_the_cpu(gpu, name):
 @pytest.mark.parametrize("name", CHECKS)
 def test_an_assertion_stays_in_its_cluster(plugin, name):
     assert_fails_as_on_the_cpu("/GPU:1" if name in ("numerics", "mixed data") else "/GPU:0", name)
-
-
-def test_a_step_with_sparse_updates_is_split_instead(plugin):
-    table = tf.Variable(GOOD)
-
-    @tf.function
-    def step(row):
-        tf.debugging.assert_positive(row * 2)
-        table.scatter_add(tf.IndexedSlices(row, [1]))
-
-    step(GOOD[:1])
-    assert "assertion failed" in complaint(step, -GOOD[:1])
-    np.testing.assert_array_equal(table[::2], GOOD[::2])
