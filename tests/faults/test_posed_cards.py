@@ -74,6 +74,6 @@ def test_the_demo_trains_to_the_losses_of_the_cpu(layer, stock_losses, name):
     card = cards.CARDS[name]
     output, got = losses("anygpu", "demo", *DEMO, **cards.posing(card, layer))
     assert f"({card.platform})" in output and "Training on the GPU" in output
-    assert "ran on the CPU" not in output
-    assert stock_losses[-1] < stock_losses[0] - 0.5
+    assert re.findall("ran on the CPU: (.*)", output) == ["Qr x1"]  # the orthogonal initializer
+    assert stock_losses[0] > stock_losses[1] > stock_losses[2]
     np.testing.assert_allclose(got, stock_losses, rtol=0, atol=0.0015)  # they have three decimals

@@ -11,6 +11,7 @@ from graphs import assert_same, computed, graph_of, whole
 from anygpu.ir import compose
 from anygpu.runtime import standalone
 from anygpu.runtime.device import Device, DeviceError
+from anygpu.runtime.native import lib
 
 
 @pytest.fixture(scope="module", params=["in host memory", "in the driver's memory"])
@@ -50,6 +51,15 @@ def test_a_small_write_does_not_keep_its_source(memory):
 def test_too_large_an_allocation_fails(memory):
     with pytest.raises(MemoryError, match="no room"):
         memory.allocate(memory.info.largest_allocation + 1)
+
+
+def test_a_heap_that_is_at_its_limit_can_be_compacted(device):
+    full, limit = Device(device.info, device.profile), 32 << 20
+    first, kept = (lib.ag_allocate_tensor(full.native, size << 20, limit) for size in (7, 7))
+    full.write(kept, x := whole(7 << 18))
+    lib.ag_release(first)
+    assert full.reserved == limit and lib.ag_allocate_tensor(full.native, 25 << 20, limit)
+    assert_same([full.read(kept, x.shape, x.dtype)], [x])
 
 
 def test_released_memory_cannot_be_read(memory):

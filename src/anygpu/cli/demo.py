@@ -68,7 +68,8 @@ def run(options: argparse.Namespace) -> int:
     length = ["--epochs", str(options.epochs), "--steps", str(options.steps)]
     ours = _train(devices, [*length, *text], show=True)
     print("Timing the same script on stock TensorFlow...", flush=True)
-    stock = _train("-1", ["--epochs", "1", "--steps", "20", "--sample", "0", *text], show=False)
+    length = ["--epochs", "1", "--steps", str(min(options.steps, 20)), "--sample", "0"]
+    stock = _train("-1", [*length, *text], show=False)
     print(
         f"Step time: {ours:.1f} ms with anygpu, "
         f"{stock:.1f} ms on TensorFlow's CPU ({stock / ours:.2f}x)"

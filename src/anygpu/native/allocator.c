@@ -13,6 +13,7 @@
 enum {
   SPARE_PERCENT = 15,
   LEAST_SPARE = 128 << 20,
+  MOVING_ROOM = 64 << 20, /* allowed past the limit for a moment, or a full heap could not be compacted */
   ALIGNMENT = 256,
   /* Small tensors have regions of their own, so that none pins down a large region. */
   SMALL_TENSOR = 1 << 20, SMALL_REGION = 8 << 20,
@@ -248,7 +249,7 @@ static bool compact(ag_device *device, uint64_t limit) {
     const double share = (double)each->used / (double)each->bytes;
     if (share < lowest) sparsest = each, lowest = share;
   }
-  region *packed = sparsest ? reserve(device, sparsest->pool, sparsest->used, limit) : NULL;
+  region *packed = sparsest ? reserve(device, sparsest->pool, sparsest->used, limit + MOVING_ROOM) : NULL;
   if (!packed) return false;
   int error = device_begin(device);
   if (!error) {

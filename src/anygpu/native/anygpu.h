@@ -18,7 +18,7 @@ typedef struct {
   void *stamps;            /* a buffer of two words, for proving that downloads ran; or NULL */
   void *tells_free_memory; /* the cl_device_id, if it answers AMD's query; or NULL */
   uint64_t largest_allocation, usable_bytes;
-  uint64_t own_bytes;    /* how many of the usable ones may be in its own memory */
+  uint64_t own_bytes;    /* of an integrated GPU's, how many may be in its own share */
   int memory;            /* its kind */
   int spins;             /* whether a wait in the driver keeps a core busy */
   int has_sticky_faults; /* whether a command that fails late makes all later ones fail */

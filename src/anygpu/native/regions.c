@@ -70,11 +70,13 @@ static void *back(ag_device *device, region *made) {
     os_prefer_large_pages(made->host, bytes);
     return new_buffer(device, CL_MEM_USE_HOST_PTR, bytes, made->host);
   }
-  void *buffer = device->on_card + bytes <= device->setup.own_bytes ? buffer_on_card(device, bytes) : NULL;
+  const bool is_shared = device->setup.memory == AG_SHARED_MEMORY;
+  const bool is_past_share = is_shared && device->on_card + bytes > device->setup.own_bytes;
+  void *buffer = is_past_share ? NULL : buffer_on_card(device, bytes);
   made->is_on_card = buffer != NULL;
   /* Past its own share, an integrated GPU reads the host's memory about as fast. A card would read
    * it over the bus, tens of times slower, which is worse than an error. */
-  if (buffer || device->setup.memory != AG_SHARED_MEMORY || device_fault(device)) return buffer;
+  if (buffer || !is_shared || device_fault(device)) return buffer;
   return new_buffer(device, CL_MEM_ALLOC_HOST_PTR, bytes, NULL);
 }
 

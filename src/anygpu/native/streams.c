@@ -1,4 +1,4 @@
-/* The StreamExecutor plugin: TensorFlow's allocator, streams, events and copies on our devices.
+/* The StreamExecutor plugin: TensorFlow's allocations, streams, events and copies on our devices.
  * TensorFlow calls these while it holds the GIL, so only opening a device enters Python.
  *
  * TensorFlow aborts if an event fails, so none does: the device remembers its fault instead, and
