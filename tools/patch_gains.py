@@ -80,9 +80,9 @@ def saved_lstm() -> Work:
         import sys, tensorflow as tf, tf_keras
         module = tf.Module()
         layer = tf_keras.layers.LSTM(32)
-        layer.build([None, 50, 8])
+        layer.build((None, 50, 8))
         module.weights = layer.weights
-        module.__call__ = tf.function(layer, [tf.TensorSpec([4, 50, 8])])
+        module.__call__ = tf.function(lambda x: layer(x), [tf.TensorSpec([4, 50, 8])])
         tf.saved_model.save(module, sys.argv[1])
     """
     with tempfile.TemporaryDirectory() as folder:
@@ -107,7 +107,7 @@ def batch_cost(backend: ModuleType) -> Work:
 
 
 def equalization() -> Work:
-    return traced(keras.layers.Equalization(bins=16), 255 * noise(8, 64, 64, 3))
+    return traced(keras.layers.Equalization(), 255 * noise(8, 64, 64, 1))
 
 
 def embedding(package: ModuleType, optimizer: str) -> Work:

@@ -80,7 +80,7 @@ def _attributes_of(value: Any) -> Mapping[str, object] | None:
             current = value.value
         return {"_value": current, **{name: getattr(value, name) for name in _VARIABLE_SETTINGS}}
     if kind in (dtype_policies.DTypePolicy, dtype_policies.FloatDTypePolicy, InputSpec):
-        return vars(value)
+        return dict(vars(value))
     if _is_built_in_cell(kind) and value.built:
         own = {name: x for name, x in vars(value).items() if not name.startswith(_BOOKKEEPING)}
         return {**own, "_layers": []}
