@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import math
 import sys
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,6 +32,7 @@ def _options():
     add("--profile", nargs="+", default=[CPU], help="cpu, or the profiles of GPUs")
     add("--replay", nargs="+", type=Path, default=[], help="files with printed programs")
     add("--jobs", type=int, default=1, help="sets of workers")
+    add("--minutes", type=float, default=math.inf, help="start no program after this long")
     add("--no-bad-indices", action="store_true", help="leave out what is meant to raise")
     add("--no-shrink", action="store_true", help="print failing programs as they are")
     add("--patience", type=float, default=120, help="seconds until a program counts as hung")
@@ -40,8 +43,11 @@ def _options():
 
 
 def _work(options, cases):
+    end = time.monotonic() + 60 * options.minutes
     with contextlib.closing(Checker(options.profile, options.patience)) as checker:
         for case in cases:
+            if time.monotonic() > end:
+                break
             if isinstance(case, Path):
                 for profile, fault in checker.check(case.read_text()).items():
                     print(f"# {case}, {profile}: {fault}", flush=True)
