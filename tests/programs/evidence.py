@@ -16,7 +16,7 @@ class Watcher:
     def __init__(self):
         self.start()
         wrapt.wrap_function_wrapper(rewrite, "form_clusters", self._form_clusters)
-        wrapt.wrap_function_wrapper(lowering, "loop", self._loop)
+        wrapt.wrap_function_wrapper(lowering, "_as_loop", self._loop)
         wrapt.wrap_function_wrapper(fallback, "run", self._fall_back)
 
     def start(self):

@@ -30,7 +30,7 @@ def checking(*profiles):
 
 @pytest.mark.parametrize(("profile", "seeds"), [("cpu", SEEDS[::2]), ("gfx803", SEEDS[1::2])])
 def test_programs_agree_and_really_run_on_the_device(profile, seeds):
-    texts = [text_of(generate(seed, bad_indices=False)) for seed in seeds]
+    texts = [text_of(generate(seed)) for seed in seeds]
     texts += [path.read_text() for path in FOUND]
     with checking(profile) as checker:
         for text in texts:
@@ -39,7 +39,7 @@ def test_programs_agree_and_really_run_on_the_device(profile, seeds):
     assert counts[labels.COMPARED] == len(texts)
     assert not counts[labels.UNTRACED]
     assert counts[labels.KERNELS] >= 0.8 * len(texts)
-    assert all(counts[x] for x in (labels.PRIMITIVE, labels.BRANCH, labels.GRADIENTS))
+    assert all(counts[x] for x in (labels.PRIMITIVE, labels.BRANCH, labels.GRADIENTS, labels.ERROR))
 
 
 @pytest.mark.slow
