@@ -203,11 +203,13 @@ def check_control_c_stops_a_build_that_never_ends():
 
 def check_control_c_stops_a_step_of_hours():
     class Slow(keras.layers.Layer):
-        def call(self, x):  # its state is too large for one kernel to take all the turns
-            def turn(k, state):
+        def call(self, x):  # its state is too large for one kernel to take all the iterations
+            def iteration(k, state):
                 return k + 1, state - tf.reduce_mean(state)
 
-            return tf.while_loop(lambda k, _: k < 10**7, turn, (0, tf.tile(x, [1, 1000])))[1][:, :6]
+            return tf.while_loop(lambda k, _: k < 10**7, iteration, (0, tf.tile(x, [1, 1000])))[1][
+                :, :6
+            ]
 
     with tf.device(f"GPU:{USABLE[0]}"):
         model = new_model()

@@ -19,9 +19,9 @@ NAME = f"{FOLDER}/{cache.digest(0)}.binary"
 WRITER = """
 import itertools, sys
 from anygpu.runtime import cache
-for turn in itertools.count():
-    cache.write(sys.argv[1], bytes([turn % 256]) * (1 << 20))
-    if turn == 0:
+for iteration in itertools.count():
+    cache.write(sys.argv[1], bytes([iteration % 256]) * (1 << 20))
+    if iteration == 0:
         print(flush=True)
 """
 posix = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX's files")

@@ -322,6 +322,16 @@ def test_trip_counts_and_integers_are_the_cpus_at_every_size(name):
     assert_as_on_the_cpu(GPU, work, tolerance=0)
 
 
+def test_a_long_loop_whose_branch_gives_the_counter_as_a_float_is_not_unrolled():
+    def function(x):
+        total = x[0, 0, 0]
+        for t in tf.range(1100):
+            total = tf.cast(t, tf.float32) if total % 2 < 1 else tf.constant(4.0)
+        return total
+
+    assert_as_on_the_cpu(GPU, lambda: tf.function(function)(tf.constant(X)))
+
+
 def test_a_loops_condition_runs_once_more_than_its_body():
     def work():
         tests = tf.Variable(0.0)

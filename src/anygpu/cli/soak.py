@@ -86,7 +86,7 @@ def _model(number: int) -> Any:
 
 
 def _faults(unit: str, count: int, work: Callable[[int], Any], allowance: int) -> list[str]:
-    """The first half fills the caches. `allowance` is the bytes that each turn may keep."""
+    """The first half fills the caches. `allowance` is the bytes that each iteration may keep."""
     readings, marks = {}, {-(-count * k // _READINGS) for k in range(1, _READINGS + 1)}
     print(f"{unit + 's':>8} {'host MB':>10} {'tensors kB':>12} {'reserved MB':>12}")
     for done in range(1, count + 1):

@@ -128,11 +128,11 @@ class Axis(Atom):
 
 
 class Turn(Axis):
-    """The number of the step that a loop is at. Views and integers may use it; shapes may not."""
+    """The iteration that a loop is at. Views and integers may use it; shapes may not."""
 
 
 class Undecided(TypeError):
-    """A comparison whose answer differs from one position, or one turn, to the next."""
+    """A comparison whose answer differs from one position, or one iteration, to the next."""
 
 
 class Call(Atom):

@@ -45,7 +45,7 @@ int device_fill(uint64_t address, const void *pattern, size_t pattern_bytes, uin
 int device_begin(ag_device *device);
 int device_stage(ag_device *device, uint64_t address, const void *source, uint64_t bytes);
 int device_launch(ag_device *device, const ag_launch *launch, const uint64_t *slots,
-                  const int64_t *turns);
+                  const int64_t *iterations);
 int device_end(ag_device *device, int error);
 
 /* The two halves of `ag_replay`. The first leaves the cursor at the downloads. */

@@ -25,7 +25,7 @@ static int set_argument(ag_kernel *kernel, uint32_t number, int64_t identity, co
 }
 
 static int set_arguments(ag_device *device, ag_kernel *kernel, const ag_launch *launch,
-                         const uint64_t *slots, const int64_t *turns) {
+                         const uint64_t *slots, const int64_t *iterations) {
   const ag_place *buffer = (const ag_place *)(launch + 1);
   const int64_t *word = (const int64_t *)(buffer + launch->buffers);
   uint32_t argument = 0;
@@ -38,8 +38,8 @@ static int set_arguments(ag_device *device, ag_kernel *kernel, const ag_launch *
     if (!error) error = set_argument(kernel, argument++, offset, &offset, sizeof offset);
   }
   for (int64_t i = 0; i < launch->sizes && !error; i++) {
-    const int is_turn = word[i] > INT64_MIN && word[i] <= INT64_MIN + AG_DEEPEST_REPEAT;
-    const int64_t size = is_turn ? turns[word[i] - (INT64_MIN + 1)] : word[i];
+    const int is_iteration = word[i] > INT64_MIN && word[i] <= INT64_MIN + AG_DEEPEST_REPEAT;
+    const int64_t size = is_iteration ? iterations[word[i] - (INT64_MIN + 1)] : word[i];
     error = set_argument(kernel, argument++, size, &size, sizeof size);
   }
   return error;
@@ -94,10 +94,10 @@ static int enqueue_in_pieces(ag_device *device, ag_kernel *kernel, const ag_laun
 }
 
 int device_launch(ag_device *device, const ag_launch *launch, const uint64_t *slots,
-                  const int64_t *turns) {
+                  const int64_t *iterations) {
   ag_kernel *kernel = kernel_of(launch);
   if (ag_is_interrupted()) return AG_INTERRUPTED;
-  int error = set_arguments(device, kernel, launch, slots, turns);
+  int error = set_arguments(device, kernel, launch, slots, iterations);
   if (error) return queue_examine(device, error);
   if (launch->fewest && launch->effort > slice_effort(kernel)) return enqueue_in_pieces(device, kernel, launch);
   const int64_t ticks = launch->effort / (kernel->tick_effort ? kernel->tick_effort : MODEST_TICK);

@@ -142,7 +142,7 @@ def _folded(x: Value) -> Value:
         return x
     try:
         return Value(build.literal(static(x), x.dtype))
-    except Undecided:  # it depends on a loop's turn in a way that only the device can follow
+    except Undecided:  # it depends on a loop's iteration in a way that only the device can follow
         return x
 
 

@@ -268,9 +268,9 @@ def _sorts() -> Iterator[Check]:
 
 
 def _recurrent(x: Value, weights: Value, lengths: Value) -> Values:
-    def step(turn: Size, state: list[Value]) -> tuple[Values, Values]:
-        new = apply("tanh", (item(x, turn) + matmul(state[0], weights)) / 32)
-        new = where(lengths > compose.full((), turn, INT32), new, state[0])
+    def step(iteration: Size, state: list[Value]) -> tuple[Values, Values]:
+        new = apply("tanh", (item(x, iteration) + matmul(state[0], weights)) / 32)
+        new = where(lengths > compose.full((), iteration, INT32), new, state[0])
         return [new], [new]
 
     last, emitted = loop(x.shape[0], [item(x, 0)], step)

@@ -30,7 +30,7 @@ class Carrier:
 
     first: Any
 
-    def first_state(self, steps: Size) -> Value | None:
+    def first_state(self, trip_count: Size) -> Value | None:
         require(
             isinstance(self.first, Value),
             "anygpu has no lowering for a loop that carries an Optional",
@@ -38,19 +38,19 @@ class Carrier:
         value: Value = self.first
         return value
 
-    def enter(self, turn: Size, state: Value | None) -> Any:
+    def enter(self, iteration: Size, state: Value | None) -> Any:
         """What the body is given."""
         return state
 
-    def corrected(self, turn: Size, given: Any, result: Any) -> Carrier:
+    def corrected(self, iteration: Size, given: Any, result: Any) -> Carrier:
         return self
 
-    def leave(self, turn: Size, steps: Size, result: Any) -> Value | None:
+    def leave(self, iteration: Size, trip_count: Size, result: Any) -> Value | None:
         """The next state if there is state, and otherwise what to emit."""
         value: Value = result
         return value
 
-    def finish(self, steps: Size, produced: Value | None) -> Any:
+    def finish(self, trip_count: Size, produced: Value | None) -> Any:
         """What the While gives, from the last state or the stack."""
         return produced
 
@@ -60,74 +60,74 @@ class _Counter(Carrier):
     start: Size
     stride: Size
 
-    def first_state(self, steps: Size) -> None:
+    def first_state(self, trip_count: Size) -> None:
         return None
 
-    def enter(self, turn: Size, state: Value | None) -> Value:
-        return full(self.first.shape, self.start + self.stride * turn, self.first.dtype)
+    def enter(self, iteration: Size, state: Value | None) -> Value:
+        return full(self.first.shape, self.start + self.stride * iteration, self.first.dtype)
 
-    def corrected(self, turn: Size, given: Any, result: Any) -> Carrier:
-        expected = self.start + self.stride * (turn + 1)
+    def corrected(self, iteration: Size, given: Any, result: Any) -> Carrier:
+        expected = self.start + self.stride * (iteration + 1)
         following = build.known_scalar(result.node)
         counts = following is not None and same(following, expected)
         return self if counts and result.shape == given.shape else Carrier(self.first)
 
-    def leave(self, turn: Size, steps: Size, result: Any) -> None:
+    def leave(self, iteration: Size, trip_count: Size, result: Any) -> None:
         return None
 
-    def finish(self, steps: Size, produced: Value | None) -> Value:
-        return self.enter(steps, None)
+    def finish(self, trip_count: Size, produced: Value | None) -> Value:
+        return self.enter(trip_count, None)
 
 
 @dataclass(eq=False)
 class _WholeList(Carrier):
-    """A list as one tensor of state. Each step then costs as much as the whole list."""
+    """A list as one tensor of state. Each iteration then costs as much as the whole list."""
 
     growth: Size
 
-    def _capacity(self, steps: Size) -> Size:
-        size: Size = self.first.length + max(self.growth, 0) * steps
+    def _capacity(self, trip_count: Size) -> Size:
+        size: Size = self.first.length + max(self.growth, 0) * trip_count
         return size
 
-    def _list(self, turn: Size, table: Any) -> TensorList:
+    def _list(self, iteration: Size, table: Any) -> TensorList:
         first: TensorList = self.first
-        return replace(first, length=first.length + self.growth * turn, base=table)
+        return replace(first, length=first.length + self.growth * iteration, base=table)
 
-    def first_state(self, steps: Size) -> Value | None:
-        table: Value = self.first.dense(self._capacity(steps))
+    def first_state(self, trip_count: Size) -> Value | None:
+        table: Value = self.first.dense(self._capacity(trip_count))
         return table
 
-    def enter(self, turn: Size, state: Value | None) -> Any:
-        return self._list(turn, state)
+    def enter(self, iteration: Size, state: Value | None) -> Any:
+        return self._list(iteration, state)
 
-    def leave(self, turn: Size, steps: Size, result: Any) -> Value | None:
-        require(result.length == self._list(turn + 1, None).length, "a list grows unevenly")
-        table: Value = result.dense(self._capacity(steps))
+    def leave(self, iteration: Size, trip_count: Size, result: Any) -> Value | None:
+        require(result.length == self._list(iteration + 1, None).length, "a list grows unevenly")
+        table: Value = result.dense(self._capacity(trip_count))
         return table
 
-    def finish(self, steps: Size, produced: Value | None) -> Any:
-        return self._list(steps, produced)
+    def finish(self, trip_count: Size, produced: Value | None) -> Any:
+        return self._list(trip_count, produced)
 
 
 @dataclass(eq=False)
 class _StreamedList(_WholeList):
-    """A list of which each step writes at most a next item, and reads nothing that steps wrote."""
+    """Each iteration writes at most the next item, and reads none that the loop has written."""
 
     start: Size = 0  # the first index that is written
     stride: Size = 0
     formula: Formula | None = None
 
-    def first_state(self, steps: Size) -> None:
+    def first_state(self, trip_count: Size) -> None:
         return None
 
-    def enter(self, turn: Size, state: Value | None) -> Any:
-        return replace(self._list(turn, self.first.base), reads=[])
+    def enter(self, iteration: Size, state: Value | None) -> Any:
+        return replace(self._list(iteration, self.first.base), reads=[])
 
-    def corrected(self, turn: Size, given: Any, result: Any) -> Carrier:
+    def corrected(self, iteration: Size, given: Any, result: Any) -> Carrier:
         if result.reads is given.reads and result.base is given.base and len(result.writes) <= 1:
             if not result.writes:
                 return self
-            index, ((atom, *_), reads) = result.writes[0][0], (leaves(turn), given.reads)
+            index, ((atom, *_), reads) = result.writes[0][0], (leaves(iteration), given.reads)
             if not isinstance(index, Value) and all(
                 x is not None and same(x, index) for x in reads
             ):
@@ -135,38 +135,38 @@ class _StreamedList(_WholeList):
                 self.stride = substitute(index, {atom: 1}) - self.start
                 if (
                     str(self.stride) in ("1", "-1")
-                    and same(index, self.start + self.stride * turn)
+                    and same(index, self.start + self.stride * iteration)
                     and not varies(self.start)
                 ):
                     return self
         first = replace(self.first.shaped(result.shape), dtype=result.dtype)
         return _WholeList(first, self.growth)
 
-    def leave(self, turn: Size, steps: Size, result: Any) -> Value | None:
-        require(result.length == self._list(turn + 1, None).length, "a list grows unevenly")
+    def leave(self, iteration: Size, trip_count: Size, result: Any) -> Value | None:
+        require(result.length == self._list(iteration + 1, None).length, "a list grows unevenly")
         if not result.writes:
             return None
         value: Value = result.writes[0][1]
-        (atom,) = leaves(turn)
+        (atom,) = leaves(iteration)
         assert isinstance(atom, Turn)
         is_shape = value.dtype in INTEGERS and lower.is_known(value.node)
         if is_shape and (self.start, self.stride) == (0, 1):
             self.formula = Formula(lower.static(value), value.dtype, atom)
         return value
 
-    def finish(self, steps: Size, produced: Value | None) -> Any:
-        result = self._list(steps, self.first.base)
+    def finish(self, trip_count: Size, produced: Value | None) -> Any:
+        result = self._list(trip_count, self.first.base)
         if produced is None:
             return result
         result = replace(result.shaped(produced.shape[1:]), dtype=produced.dtype)
-        low = self.start if self.stride > 0 else self.start - (steps - 1)
-        if self.formula and steps == result.length:
+        low = self.start if self.stride > 0 else self.start - (trip_count - 1)
+        if self.formula and trip_count == result.length:
             return replace(result, base=self.formula)
-        old, after = result.dense(result.length), result.length - low - steps
+        old, after = result.dense(result.length), result.length - low - trip_count
         written = produced if self.stride > 0 else flipped(produced, [0])
         if after < 0:  # the list was popped
             return replace(result, base=concat([result.dense(low), written], 0))
-        pieces = [narrow(old, 0, 0, low), written, narrow(old, 0, low + steps, after)]
+        pieces = [narrow(old, 0, 0, low), written, narrow(old, 0, low + trip_count, after)]
         return replace(result, base=concat(pieces, 0))
 
 

@@ -134,7 +134,7 @@ class Frame:
 
 
 class _Counting:
-    """Checks that a plan can know the number of steps, and every shape in them."""
+    """Checks that a plan can know the trip count, and every shape in the body."""
 
     def __init__(self, interior: Interior, following: dict[Tensor, Tensor]) -> None:
         self.interior, self.flow, self.following = interior, interior.flow, following
@@ -182,7 +182,7 @@ class _Counting:
         return found
 
     def static(self, deciding: Collection[str]) -> set[Tensor]:
-        """The inputs whose values decide shapes or the number of steps."""
+        """The inputs whose values decide shapes or the trip count."""
         interior, pending = self.interior, []
         for name in interior.members:
             operation = self.flow.operations[name]

@@ -176,10 +176,10 @@ def parts(items: Variant, *, T: DType) -> list[Value]:
         return [table, literal([count, UNSET if is_shaped else UNSHAPED], INT32)]
     if isinstance(base, Formula) and T == INT32 and base.elements.size <= 16:
         first, second = (
-            [substitute(x, {base.turn: k}) for x in base.elements.flat] for k in (0, 1)
+            [substitute(x, {base.iteration: k}) for x in base.elements.flat] for k in (0, 1)
         )
         slopes = [b - a for a, b in zip(first, second, strict=True)]
-        lines = (a + slope * base.turn.expr() for a, slope in zip(first, slopes, strict=True))
+        lines = (a + slope * base.iteration.expr() for a, slope in zip(first, slopes, strict=True))
         if all(map(same, lines, base.elements.flat)):
             return [listed.zeros(0), literal([count, FORMULA, *first, *slopes], INT32)]
     table = listed.dense(count)
@@ -196,12 +196,13 @@ def from_parts(table: Value, description: Static) -> list[Variant]:
     count, form, *lines = vector(description)
     shape, base = table.shape[1:], None
     if form == FORMULA:
-        turn, half = Turn("position", as_factor(count)), len(lines) // 2
+        iteration, half = Turn("position", as_factor(count)), len(lines) // 2
         elements = [
-            a + slope * turn.expr() for a, slope in zip(lines[:half], lines[half:], strict=True)
+            a + slope * iteration.expr()
+            for a, slope in zip(lines[:half], lines[half:], strict=True)
         ]
         formula = Formula(
-            np.array(elements, object).reshape([int(n) for n in shape]), table.dtype, turn
+            np.array(elements, object).reshape([int(n) for n in shape]), table.dtype, iteration
         )
         return [TensorList(count, table.dtype, shape, formula)]
     if form in (DENSE, REPEATED):

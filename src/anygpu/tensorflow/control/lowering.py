@@ -84,12 +84,11 @@ def _either(condition: Value, a: Any, b: Any) -> Any:
             a.length, a.dtype, None, where(condition, a.dense(a.length), b.dense(a.length))
         )
     require(a.shape == b.shape, f"a shape depends on data: it is that of {a} or of {b}")
-    is_known = lower.is_known(a.node) and lower.is_known(b.node)
-    return (
-        a
-        if is_known and str(lower.static(a).tolist()) == str(lower.static(b).tolist())
-        else where(condition, a, b)
-    )
+    if lower.is_known(a.node) and lower.is_known(b.node):
+        with contextlib.suppress(Undecided):  # a counter as a float has no value when compiling
+            if str(lower.static(a).tolist()) == str(lower.static(b).tolist()):
+                return a
+    return where(condition, a, b)
 
 
 def _margins(operation: Operation, inputs: Sequence[Any]) -> list[Size]:
@@ -191,44 +190,52 @@ def _as_loop(
     invariants: Sequence[Any],
 ) -> list[Any]:
     """Raises `Retry` after widening `carriers` or `variables`, if an iteration needs more."""
-    steps = trips.count()
+    trip_count = trips.count()
     before = [x.value for x in variables]
     first = {
-        k: x for k, carrier in enumerate(carriers) if (x := carrier.first_state(steps)) is not None
+        k: x
+        for k, carrier in enumerate(carriers)
+        if (x := carrier.first_state(trip_count)) is not None
     }
     emitting: list[int] = []
 
-    def step(turn: Size, state: list[Value]) -> tuple[list[Value], list[Value]]:
+    def body(iteration: Size, state: list[Value]) -> tuple[list[Value], list[Value]]:
         own = dict(zip(first, state, strict=False))
         for variable, value in zip(variables, state[len(first) :], strict=True):
             variable.value = value
-        given = [carrier.enter(turn, own.get(k)) for k, carrier in enumerate(carriers)]
+        given = [carrier.enter(iteration, own.get(k)) for k, carrier in enumerate(carriers)]
         results, assigned = _on_trial(operation, "body", [*given, *invariants])
-        _widen(carriers, turn, given, results)
+        _widen(carriers, iteration, given, results)
         if added := [x for x in assigned if x not in variables]:
             variables.extend(added)
             raise Retry
-        trips.prove(turn, _margins(operation, [*given, *invariants]))
-        kept = [carrier.leave(turn, steps, x) for carrier, x in zip(carriers, results, strict=True)]
-        _widen(carriers, turn, given, results)  # to leave as one tensor, a list may read another
+        trips.prove(iteration, _margins(operation, [*given, *invariants]))
+        kept = [
+            carrier.leave(iteration, trip_count, x)
+            for carrier, x in zip(carriers, results, strict=True)
+        ]
+        # To leave as one tensor, a list may have read another.
+        _widen(carriers, iteration, given, results)
         emitted = {k: x for k, x in enumerate(kept) if x is not None and k not in first}
         emitting.extend(emitted)
         following = [x for k, x in enumerate(kept) if x is not None and k in first]
         return [*following, *(assigned.get(x, x.value) for x in variables)], list(emitted.values())
 
     try:
-        last, stacks = checks.checked_loop(steps, [*first.values(), *before], step)
+        last, stacks = checks.checked_loop(trip_count, [*first.values(), *before], body)
     finally:
         for variable, old in zip(variables, before, strict=False):
             variable.value = old
     for variable, value in zip(variables, last[len(first) :], strict=True):
         variable.value = value
     produced = dict([*zip(first, last, strict=False), *zip(emitting, stacks, strict=True)])
-    return [carrier.finish(steps, produced.get(k)) for k, carrier in enumerate(carriers)]
+    return [carrier.finish(trip_count, produced.get(k)) for k, carrier in enumerate(carriers)]
 
 
-def _widen(carriers: list[Carrier], turn: Size, given: list[Any], results: list[Any]) -> None:
-    better = [x.corrected(turn, a, b) for x, a, b in zip(carriers, given, results, strict=True)]
+def _widen(carriers: list[Carrier], iteration: Size, given: list[Any], results: list[Any]) -> None:
+    better = [
+        x.corrected(iteration, a, b) for x, a, b in zip(carriers, given, results, strict=True)
+    ]
     if better != carriers:
         carriers[:] = better
         raise Retry

@@ -22,20 +22,20 @@ Index: TypeAlias = "Size | Value"
 
 @dataclass(frozen=True)
 class Formula:
-    """Items that are shape arithmetic on their own position, which is `turn`."""
+    """Items that are shape arithmetic on their own position, which is `iteration`."""
 
     elements: Array
     dtype: DType
-    turn: Turn
+    iteration: Turn
 
     def at(self, position: Size) -> Value:
-        values = [substitute(x, {self.turn: position}) for x in self.elements.flat]
+        values = [substitute(x, {self.iteration: position}) for x in self.elements.flat]
         return literal(np.array(values, object).reshape(self.elements.shape), self.dtype)
 
     def stack(self) -> Value:
-        node = self.at(self.turn.expr()).node
+        node = self.at(self.iteration.expr()).node
         inside = {x for x in (node, *node.operands) if x.op is not Op.CONSTANT}
-        return Value(Stacker(self.turn.extent, self.turn, inside, {}).stack(node))
+        return Value(Stacker(self.iteration.extent, self.iteration, inside, {}).stack(node))
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +95,7 @@ class TensorList:
         if self.base is None:
             return self.zeros()
         if isinstance(self.base, Formula) and not isinstance(index, Value):
-            if _holds(index, self.base.turn.extent):
+            if _holds(index, self.base.iteration.extent):
                 return self.base.at(index)
         elif (
             isinstance(self.base, Value)
@@ -178,7 +178,7 @@ def _tensor(index: Index) -> Value:
 
 
 def _equal(a: Index, b: Index) -> bool | None:
-    """None if that depends on data or on the turn."""
+    """None if that depends on data or on the iteration."""
     if isinstance(a, Value) or isinstance(b, Value):
         return True if a is b else None
     try:

@@ -212,8 +212,8 @@ def _lower_sequence(suffix: str, order: str) -> None:
         ]
         sequences = _widened(x, *earlier, d_cs, d_h, i, cs, f, o, ci, co)
 
-        def step(turn: Size, state: list[Value]) -> tuple[list[Value], list[Value]]:
-            time, (dcs, dh, *sums) = steps - 1 - turn, state
+        def step(iteration: Size, state: list[Value]) -> tuple[list[Value], list[Value]]:
+            time, (dcs, dh, *sums) = steps - 1 - iteration, state
             x, old_cs, old_h, more_dcs, more_dh, *kept = (item(y, time) for y in sequences)
             chosen = mask.at(time)
             d_old, gates, peepholes = cell.backward(old_cs, kept, dcs + more_dcs, dh + more_dh)

@@ -58,12 +58,12 @@ def _arrivals(
     """For each frame and state, the log-probability of all paths to it, less its own score."""
     steps, batch, _ = scores.shape
 
-    def step(turn: Size, state: list[Value]) -> tuple[list[Value], list[Value]]:
+    def step(iteration: Size, state: list[Value]) -> tuple[list[Value], list[Value]]:
         (arrived,) = state
-        here = arrived + item(scores, turn)
+        here = arrived + item(scores, iteration)
         jumped = where(skips, _shifted(here, 2 * way, _NEVER), _NEVER)
         moved = _log_add(where(stays, here, _NEVER), _shifted(here, way, _NEVER), jumped)
-        return [where(item(running, turn).reshape([batch, 1]), moved, arrived)], [arrived]
+        return [where(item(running, iteration).reshape([batch, 1]), moved, arrived)], [arrived]
 
     return loop(steps, [start], step)[1][0]
 

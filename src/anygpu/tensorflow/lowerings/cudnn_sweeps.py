@@ -16,7 +16,7 @@ from anygpu.tensorflow.lowerings.sequences import Mask
 
 
 def history_shapes(network: Network, steps: Size, batch: Size) -> list[Shape]:
-    """What a sweep keeps for its gradient: each turn's old state, then its activations."""
+    """What a sweep keeps for its gradient: each iteration's old state, then its activations."""
     others = network.cell.states - 1 + network.cell.kept
     return [(steps, batch, width) for width in (network.outputs, *[network.units] * others)]
 
@@ -33,8 +33,8 @@ class Sweep:
         """The outputs, the last state and the history."""
         cell, w, steps = self.network.cell, self.weights, inputs.shape[0]
 
-        def step(turn: Size, state: Values) -> tuple[Values, Values]:
-            time = steps - 1 - turn if self.is_reversed else turn
+        def step(iteration: Size, state: Values) -> tuple[Values, Values]:
+            time = steps - 1 - iteration if self.is_reversed else iteration
             x, chosen = item(inputs, time), self.mask.at(time)
             if self.skips_input:
                 from_x = concat([x] * cell.gates, 1)
@@ -56,10 +56,10 @@ class Sweep:
         """The gradients of the inputs, the first state and the weights."""
         cell, w, steps = self.network.cell, self.weights, inputs.shape[0]
 
-        def step(turn: Size, carried: Values) -> tuple[Values, Values]:
-            time = turn if self.is_reversed else steps - 1 - turn
+        def step(iteration: Size, carried: Values) -> tuple[Values, Values]:
+            time = iteration if self.is_reversed else steps - 1 - iteration
             d_state, sums = carried[: cell.states], Weights(*carried[cell.states :])
-            kept = [item(x, steps - 1 - turn) for x in history]
+            kept = [item(x, steps - 1 - iteration) for x in history]
             state, activations = kept[: cell.states], kept[cell.states :]
             chosen = self.mask.at(time)
             dh, d_projection = d_state[0] + item(d_outputs, time), sums.projection

@@ -79,7 +79,9 @@ def _sparse(step: _Step, indices: Value) -> list[Value]:
             pairs = zip(before, rows, strict=True)
             return step.after([where(is_first, x, y.take(previous, 0)) for x, y in pairs]), []
 
-        if most_earlier > 0:  # after turn k, the first k + 2 occurrences of each index are right
+        if (
+            most_earlier > 0
+        ):  # after iteration k, the first k + 2 occurrences of each index are right
             rows = loop(most_earlier, rows, again)[0]
         pairs = zip(step.tables, rows, strict=True)
         step.store([combined(x, 1, indices, y, "replace") for x, y in pairs])

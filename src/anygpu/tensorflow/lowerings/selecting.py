@@ -46,8 +46,8 @@ def _sorted_rows(x: Value) -> Value:
         return argsort(x.reshape([rows]))
     columns = x.transpose([1, 0])
 
-    def by_column(turn: Size, state: list[Value]) -> tuple[list[Value], list[Value]]:
-        return [state[0].take(argsort(item(columns, turn).take(state[0], 0)), 0)], []
+    def by_column(iteration: Size, state: list[Value]) -> tuple[list[Value], list[Value]]:
+        return [state[0].take(argsort(item(columns, iteration).take(state[0], 0)), 0)], []
 
     return loop(width, [iota([rows], 0, position_type(rows))], by_column)[0][0]
 
