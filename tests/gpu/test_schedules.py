@@ -82,7 +82,7 @@ def test_a_whole_group_sums_by_subgroups(device_as, monkeypatch):
     assert "sub_group" not in kernels(lambda x: x.sum(1), x, profile=PROFILES["sm61"])[0].source
     assert_same(computed(device, lambda x: x.sum(1), x), [x.sum(1)])
     if "cl_intel_subgroups" in device.info.extensions:
-        monkeypatch.setattr("anygpu.kernels.schedules.reduce._subgroup_function", lambda _: "-")
+        monkeypatch.setattr("anygpu.kernels.language.subgroups.reduce", lambda _, x: -x)
         assert (computed(device, lambda x: x.sum(1), x)[0] != x.sum(1)).any()
 
 

@@ -81,7 +81,7 @@ def test_a_wrong_candidate_cannot_win(card, monkeypatch):
 
     def spoiled(work, title, profile, choice):
         first, *rest = real(work, title, profile, choice)
-        body = tuple(x.replace("mad((", "mad(1.01f * (") for x in first.body)
+        body = tuple(x.replace("mad(", "mad(1.01f * ") for x in first.body)
         return [replace(first, body=body) if choice else first, *rest]
 
     monkeypatch.setattr(choices, "with_choice", spoiled)

@@ -44,8 +44,8 @@ def test_a_driver_that_crashes(python, mock_driver):
 
 def test_a_device_that_computes_wrongly(python, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "from anygpu.kernels import kernel\n"
-        "kernel._PRELUDE += '#undef exp\\n#define exp(x) (x)\\n'\n"
+        "from anygpu.kernels.language import library\n"
+        "library.PRELUDE += '#undef exp\\n#define exp(x) (x)\\n'\n"
     )
     process = python(STOCK, PYTHONPATH=tmp_path, ANYGPU_CACHE_DIR=tmp_path / "cache")
     assert_stock(process, "failed its self-test: it computed a wrong result")

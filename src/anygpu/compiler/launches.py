@@ -20,7 +20,7 @@ from anygpu.ir.origins import origins_of
 from anygpu.ir.positions import axes, ravel
 from anygpu.kernels.kernel import ARGUMENT_BYTES, Launches, Repeat, argument_bytes
 from anygpu.kernels.profile import Profile
-from anygpu.kernels.schedules import rows
+from anygpu.kernels.schedules import families
 from anygpu.kernels.schedules.cpu import recurrence as recurrence_cpu
 from anygpu.kernels.schedules.gpu import recurrence as recurrence_gpu
 from anygpu.kernels.schedules.shared.recurrence import CrossRowDependence, TooLarge
@@ -70,7 +70,7 @@ def _update_after_repeats(
 
 
 def _rows(group: RowGroup, fusion: Fusion, memory: Memory, profile: Profile) -> list[Section]:
-    sections = rows.schedule(group.work, rows_title(group.work), profile)
+    sections = families.schedule(group.work, rows_title(group.work), profile)
     if argument_bytes(sections) <= ARGUMENT_BYTES:
         return sections
     works = (work for k in group.numbers for work in works_of(fusion.groups[k], memory))

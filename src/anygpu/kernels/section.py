@@ -37,7 +37,7 @@ class Tunable(NamedTuple):
 
 @dataclass(frozen=True)
 class Section:
-    """The statements for work-item `item`, of `items`.
+    """The printed statements for work-item `item`, of `items`.
 
     They name `buffers` b0, b1, ... and `sizes` n0, n1, ..., and count in the type `index`.
     If `group` is 0 the items are independent. Otherwise that many form a work-group.
@@ -54,6 +54,6 @@ class Section:
     effort: Size  # roughly the scalar instructions of all items
     extents: tuple[Size, ...]  # of its loops, and bounds on the positions that are data
     origins: tuple[int, ...] = ()  # see `ir.origins`; the one that costs most comes first
-    accesses: tuple[Access, ...] = ()  # those that go through `Code.address`
+    accesses: tuple[Access, ...] = ()  # those that go through `Builder.address`
     multiply_adds: Size = 0  # in a GPU's tiles, with those that lie past an edge
     tunable: Tunable | None = None

@@ -13,6 +13,7 @@ from anygpu.ir.sizes import (
     Call,
     Size,
     Symbol,
+    as_factor,
     by_position,
     hint,
     leaves,
@@ -138,6 +139,18 @@ class Scatter:
     function: str  # "replace", "place", or one that a reduction can have
     target: Buffer
 
+    @property
+    def offset(self) -> Size:
+        return self.row.expr() * self.column.extent + self.column.expr()
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.first.kind == "load" and self.first.detail is self.target
+
+    @property
+    def update_effort(self) -> Size:
+        return self.update.extent * self.column.extent * (effort((), self.value) + 3)
+
 
 @dataclass(frozen=True)
 class Scan:
@@ -160,6 +173,10 @@ class Sort:
     count: Size
     key: Element
     target: Buffer
+
+    @property
+    def row_count(self) -> Size:
+        return as_factor(product(axis.extent for axis in self.rows))
 
 
 Work = Map | Reduction | Contraction | Mix | Scatter | Scan | Sort
@@ -187,7 +204,9 @@ def elements_of(roots: Iterable[Element], known: Container[Element] = ()) -> lis
             done[element] = None
         elif element not in done and element not in known:
             stack.append((element, True))
-            stack.extend((operand, False) for operand in reversed(element.operands))
+            for operand in element.operands[::-1]:
+                if operand not in done:
+                    stack.append((operand, False))
     return list(done)
 
 
@@ -202,14 +221,15 @@ def effort(stores: Sequence[Store], *roots: Element) -> int:
 
 
 def stride(offset: Size, axis: Axis) -> Size | None:
-    """How far an offset moves with each step along an axis, or None if that is not constant."""
-    step: Size = 0
-    for varying, factor in by_position(offset).items():
-        if varying == (axis,):
-            step = factor
-        elif any(axis in leaves(atom.expr()) for atom in varying):
-            return None
-    return step
+    """How far an offset moves from one position on an axis to the next. None if that varies."""
+    found: Size = 0
+    if axis.key in str(offset):
+        for varying, factor in by_position(offset).items():
+            if varying == (axis,):
+                found = factor
+            elif any(axis.key in x.key and axis in leaves(x.expr()) for x in varying):
+                return None
+    return found
 
 
 def _usual_stride(offset: Size, axis: Axis) -> Size | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +11,7 @@ import numpy as np
 from anygpu.ir.dtypes import FLOAT32
 from anygpu.ir.sizes import Scope
 from anygpu.kernels.kernel import assemble
-from anygpu.kernels.language.code import Code
+from anygpu.kernels.language import FLOAT, INDEX, INT, Builder, call
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer
@@ -50,35 +52,32 @@ def measure(device: Device, rounds: int) -> Peaks:
 
 
 def _arithmetic(profile: Profile, function: str) -> Section:
-    code, width = Code(), 1 if profile.is_gpu else profile.simd_width
-    items, vector = profile.compute_units * (4096 if profile.is_gpu else 256), _vector(width)
-    data = code.buffer(Buffer(FLOAT32, items * width), written=True)
-    code.line(f"const {vector} x = ((__global {vector} *){data})[item];")
-    names = [f"sum{k}" for k in range(_CHAINS)]
-    code.line(f"{vector} {', '.join(f'{name} = x + {k}' for k, name in enumerate(names))};")
-    with code.block(f"for (int turn = 0; turn < {_TURNS // 16}; turn++)"):
-        for name in names * 16:
-            code.line(f"{name} = {function}(x, x, {name});")
-    code.line(f"((__global {vector} *){data})[item] = sign({' + '.join(names)});")
-    return code.finish("arithmetic", items, items * width * _CHAINS * _TURNS)
+    kernel, width = Builder(), 1 if profile.is_gpu else profile.simd_width
+    items = profile.compute_units * (4096 if profile.is_gpu else 256)
+    data = kernel.buffer(Buffer(FLOAT32, items * width), written=True).as_vectors(width)
+    x = kernel.let(data[kernel.item(items)], "x")
+    sums = [kernel.variable(f"sum{k}", FLOAT.wide(width), x + k) for k in range(_CHAINS)]
+    with kernel.count("iteration", INT, 0, _TURNS // 16):
+        for total in sums * 16:
+            total.set(call(function, x, x, total))
+    data[kernel.item(items)] = call("sign", functools.reduce(operator.add, sums))
+    return kernel.finish("arithmetic", items, items * width * _CHAINS * _TURNS)
 
 
 def _stream(profile: Profile, count: int, in_place: bool) -> Section:
     """A CPU reads what it is about to overwrite, so it moves most by updating in place."""
-    code, width = Code(), 4 if profile.is_gpu else profile.simd_width
-    target = code.buffer(Buffer(FLOAT32, count), written=True)
-    source = target if in_place else code.buffer(Buffer(FLOAT32, count))
-    piece, cast = 1 if profile.is_gpu else _CPU_PIECE, f"(__global {_vector(width)} *)"
-    with code.block(f"for (index at = item * {piece}; at < (item + 1) * {piece}; at++)"):
-        code.line(f"({cast}{target})[at] = -({cast}{source})[at];")
-    return code.finish("stream", count // (width * piece), count)
+    kernel, width = Builder(), 4 if profile.is_gpu else profile.simd_width
+    target = kernel.buffer(Buffer(FLOAT32, count), written=True).as_vectors(width)
+    source = target if in_place else kernel.buffer(Buffer(FLOAT32, count)).as_vectors(width)
+    piece = 1 if profile.is_gpu else _CPU_PIECE
+    items = count // (width * piece)
+    first = kernel.item(items) * piece
+    with kernel.count("at", INDEX, first, first + piece) as at:
+        target[at] = -source[at]
+    return kernel.finish("stream", items, count)
 
 
 def _empty() -> Section:
-    code = Code()
-    code.line(f"{code.buffer(Buffer(FLOAT32, 1), written=True)}[0] = 0;")
-    return code.finish("empty", 1, 1)
-
-
-def _vector(width: int) -> str:
-    return f"float{width}" if width > 1 else "float"
+    kernel = Builder()
+    kernel.buffer(Buffer(FLOAT32, 1), written=True)[0] = 0
+    return kernel.finish("empty", 1, 1)

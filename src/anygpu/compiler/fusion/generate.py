@@ -20,8 +20,7 @@ from anygpu.ir.graph import (
 from anygpu.ir.positions import axes, ravel, unravel
 from anygpu.ir.sizes import Axis, Shape, Size, as_factor, product, same
 from anygpu.kernels.profile import Profile
-from anygpu.kernels.schedules import choices, mix, reduce, scan, scatter, sort
-from anygpu.kernels.schedules import map as map_family
+from anygpu.kernels.schedules import families
 from anygpu.kernels.schedules.shared.recurrence import CrossRowDependence
 from anygpu.kernels.schedules.shared.rows import Phase, Rows, row_number
 from anygpu.kernels.section import Section
@@ -43,20 +42,21 @@ from anygpu.kernels.work import (
 
 def scheduled(work: Work, profile: Profile) -> list[Section]:
     match work:
+        case Map():
+            title = _title("map", work.stores)
         case Contraction():
-            return choices.schedule(work, _title("matmul", work.stores), profile)
+            title = _title("matmul", work.stores)
         case Reduction():
             title = _title(f"reduce_{work.function}", work.stores, work.operand)
-            return reduce.schedule(work, title, profile)
         case Mix():
-            return mix.schedule(work, "mix", profile)
+            title = "mix"
         case Scatter():
-            return scatter.schedule(work, f"scatter_{work.function}", profile)
+            title = f"scatter_{work.function}"
         case Scan():
-            return scan.schedule(work, f"scan_{work.function}", profile)
+            title = f"scan_{work.function}"
         case Sort():
-            return sort.schedule(work, "sort", profile)
-    return map_family.schedule(work, _title("map", work.stores), profile)
+            title = "sort"
+    return families.schedule(work, title, profile)
 
 
 def _title(family: str, stores: Sequence[Store], *more: Element) -> str:

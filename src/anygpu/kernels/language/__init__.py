@@ -1,1 +1,71 @@
 """The typed language in which schedules are written, and its printer for OpenCL C."""
+
+from anygpu.kernels.language.builder import CACHE_BYTES, Builder
+from anygpu.kernels.language.fragment import Fragment, Operands, Tile
+from anygpu.kernels.language.printer import Unroll
+from anygpu.kernels.language.storage import Pointer, Variable
+from anygpu.kernels.language.types import (
+    FLOAT,
+    INDEX,
+    INT,
+    LONG,
+    UINT,
+    ULONG,
+    Space,
+    Type,
+    memory_type,
+    register_type,
+)
+from anygpu.kernels.language.values import (
+    Condition,
+    Name,
+    Operand,
+    Value,
+    all_lanes,
+    all_of,
+    any_lane,
+    call,
+    index,
+    index_over,
+    lane_numbers,
+    minimum,
+    not_,
+    select,
+    vector,
+)
+
+__all__ = [
+    "CACHE_BYTES",
+    "FLOAT",
+    "INDEX",
+    "INT",
+    "LONG",
+    "UINT",
+    "ULONG",
+    "Builder",
+    "Condition",
+    "Fragment",
+    "Name",
+    "Operand",
+    "Operands",
+    "Pointer",
+    "Space",
+    "Tile",
+    "Type",
+    "Unroll",
+    "Value",
+    "Variable",
+    "all_lanes",
+    "all_of",
+    "any_lane",
+    "call",
+    "index",
+    "index_over",
+    "lane_numbers",
+    "memory_type",
+    "minimum",
+    "not_",
+    "register_type",
+    "select",
+    "vector",
+]

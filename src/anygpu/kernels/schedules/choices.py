@@ -6,7 +6,8 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 
-from anygpu.ir.sizes import hint
+from anygpu.ir.positions import ravel
+from anygpu.ir.sizes import Axis, Size, as_factor, ceil_div, hint, product
 from anygpu.kernels.profile import Choice, Profile
 from anygpu.kernels.schedules import reduce
 from anygpu.kernels.schedules.cpu import contract as contract_cpu
@@ -14,7 +15,7 @@ from anygpu.kernels.schedules.gpu import contract as contract_gpu
 from anygpu.kernels.schedules.gpu import tilings
 from anygpu.kernels.schedules.gpu.tilings import Tiling
 from anygpu.kernels.section import Section, Tunable
-from anygpu.kernels.work import Contraction, Element, Reduction
+from anygpu.kernels.work import Buffer, Contraction, Element, Reduction, Store, load
 
 
 def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
@@ -22,17 +23,19 @@ def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
         term = Element("apply", work.a.dtype, (work.a, work.b), "multiply")
         sums = Reduction((work.batch, work.m, work.n), work.stores, (work.k,), "add", term)
         return reduce.schedule(sums, title, profile)
-    steps = with_choice(work, title, profile, ())
-    tunable = Tunable(_key(work, steps), work, title)
+    sections = with_choice(work, title, profile, ())
+    tunable = Tunable(_key(work, sections), work, title)
     if choice := profile.choices.get(tunable.key):
-        steps = with_choice(work, title, profile, choice)
-    return [replace(steps[0], tunable=tunable), *steps[1:]]
+        sections = with_choice(work, title, profile, choice)
+    return [replace(sections[0], tunable=tunable), *sections[1:]]
 
 
-def _key(work: Contraction, steps: Sequence[Section]) -> str:
+def _key(work: Contraction, sections: Sequence[Section]) -> str:
     """A choice lapses when the default's code changes. Symbolic sizes count to a factor of two."""
     scale = [hint(axis.extent).bit_length() for axis in (work.batch, work.m, work.n, work.k)]
-    texts = [(step.body, [buffer.dtype.name for buffer in step.buffers]) for step in steps]
+    texts = [
+        (section.body, [buffer.dtype.name for buffer in section.buffers]) for section in sections
+    ]
     return hashlib.sha256(repr((scale, texts)).encode()).hexdigest()[:24]
 
 
@@ -42,13 +45,33 @@ def with_choice(work: Contraction, title: str, profile: Profile, choice: Choice)
     if not profile.is_gpu:
         if choice:
             profile = replace(profile, local_bytes=choice[0], compute_units=choice[1])
-        return contract_cpu.schedule(work, title, profile)
+        if (length := contract_cpu.part_length(work, profile)) is None:
+            return contract_cpu.schedule(work, title, profile)
+        split, part, finish = _in_parts(work, length)
+        first = contract_cpu.schedule_parts(split, part, length, f"{title}_part", profile)
+        return [first, *reduce.schedule(finish, title, profile)]
     tiling, length = tilings.choose(work, profile)
     if choice:
         tiling, parts = Tiling(*choice[:-1]), choice[-1]
         if parts:
             length = tilings.part_length(work.k.extent, parts) if parts > 1 else None
-    return contract_gpu.schedule(work, title, profile, tiling, length)
+    if length is None:
+        return [contract_gpu.schedule(work, tiling, Axis("part", 1), work.k.extent, title)]
+    split, part, finish = _in_parts(work, length)
+    first = contract_gpu.schedule(split, tiling, part, length, f"{title}_part")
+    return [first, *reduce.schedule(finish, title, profile)]
+
+
+def _in_parts(work: Contraction, length: Size) -> tuple[Contraction, Axis, Reduction]:
+    """For a result too small to give every compute unit work: a contraction that sums each part
+    of k, the parts' axis, and the reduction that adds them and runs the stores."""
+    part = Axis("part", as_factor(ceil_div(work.k.extent, length)))
+    kept, parts = (work.batch, work.m, work.n), Axis("r0", part.extent)
+    shape = (part.extent, *(axis.extent for axis in kept))
+    partials = Buffer(work.a.dtype, product(shape))
+    place, again = (ravel([x.expr() for x in (first, *kept)], shape) for first in (part, parts))
+    split = replace(work, stores=(Store(partials, place, Element("total", partials.dtype)),))
+    return split, part, Reduction(kept, work.stores, (parts,), "add", load(partials, again))
 
 
 def reorders(choice: Choice, profile: Profile) -> bool:
@@ -69,10 +92,10 @@ def candidates(work: Contraction, profile: Profile) -> list[Choice]:
             if (tiling, parts) != (default, usual):
                 choice = (*astuple(tiling), 0 if parts == usual else parts)
                 costs[choice] = tilings.cost(work, tiling, parts, profile)
-    # The model cannot tell depths apart, so each block shape gets a turn before any has another.
-    turns: dict[Choice, int] = {}
+    # The model cannot tell depths apart, so each block shape is tried before any comes again.
+    ranks: dict[Choice, int] = {}
     seen: dict[object, int] = {}
     for choice in sorted(costs, key=costs.__getitem__):
         kind = (*choice[2:5], choice[-1] > 0)
-        turns[choice] = seen[kind] = seen.get(kind, 0) + 1
-    return sorted(turns, key=lambda choice: costs[choice] * 1.1 ** turns[choice])
+        ranks[choice] = seen[kind] = seen.get(kind, 0) + 1
+    return sorted(ranks, key=lambda choice: costs[choice] * 1.1 ** ranks[choice])

@@ -7,17 +7,24 @@ strip of rows while that is still in the first-level cache.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from anygpu.ir.sizes import Axis, Size, ceil_div, greatest, hint, least, same
-from anygpu.kernels.language import functions
-from anygpu.kernels.language.code import Code
+from anygpu.kernels.language import Builder, Fragment, Operands, Pointer, Tile, index, register_type
 from anygpu.kernels.profile import Profile
-from anygpu.kernels.schedules.cpu.left_operands import BAND, ByTable, InBands, InPlace, Widened
+from anygpu.kernels.schedules.cpu.left_operands import (
+    BAND,
+    ByTable,
+    InBands,
+    InPlace,
+    Slab,
+    Widened,
+)
 from anygpu.kernels.schedules.cpu.panels import Panels, is_transposed
-from anygpu.kernels.schedules.cpu.strips import Strips
-from anygpu.kernels.schedules.shared.emit import Emitter, sweep, vector_width
-from anygpu.kernels.schedules.shared.split import in_parts
+from anygpu.kernels.schedules.cpu.strips import Listing, Strips
+from anygpu.kernels.schedules.cpu.vectors import sweep, vector_width
+from anygpu.kernels.schedules.shared.product import tiled_product
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer, Contraction, effort, is_affine, roughly_within, runs_along
 
@@ -77,22 +84,28 @@ def choose_blocking(work: Contraction, k: Size, threads: Size, profile: Profile)
     )
 
 
-def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
-    m, n, k, threads = work.m.extent, work.n.extent, work.k.extent, _threads(work, profile)
-    results = work.batch.extent * m * n
+def part_length(work: Contraction, profile: Profile) -> Size | None:
+    """Of each thread's part of k, if that is split."""
+    m, n, k = work.m.extent, work.n.extent, work.k.extent
     if (
         profile.compute_units > 1
         and hint(k) >= 4 * max(hint(m), hint(n), 256)
-        and roughly_within(results, _SMALL_RESULT)
+        and roughly_within(work.batch.extent * m * n, _SMALL_RESULT)
     ):
-        length = _round_up(ceil_div(k, threads), profile.simd_width)
+        return _round_up(ceil_div(k, _threads(work, profile)), profile.simd_width)
+    return None
 
-        def multiply(split: Contraction, part: Axis) -> Section:
-            blocking = choose_blocking(split, length, 1, profile)
-            return _Multiply(split, blocking, None, profile).write(f"{title}_part", part, length)
 
-        return in_parts(work, length, multiply, title, profile)
-    blocking = choose_blocking(work, k, threads, profile)
+def schedule_parts(
+    work: Contraction, part: Axis, length: Size, title: str, profile: Profile
+) -> Section:
+    blocking = choose_blocking(work, length, 1, profile)
+    return _Multiply(work, blocking, None, profile).write(title, part, length)
+
+
+def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
+    m, n, k = work.m.extent, work.n.extent, work.k.extent
+    blocking = choose_blocking(work, k, _threads(work, profile), profile)
     # Preparing all of `a` first pays only if many tiles use it.
     is_narrow = roughly_within(n, _WIDE, slack=2)
     if (
@@ -121,17 +134,17 @@ class _Multiply:
     def __init__(
         self, work: Contraction, blocking: Blocking, strips: Strips | None, profile: Profile
     ) -> None:
-        self.profile, self.strips, self.code = profile, strips, Code()
+        self.profile, self.strips, self.kernel = profile, strips, Builder()
         work = replace(work, skips_zero_rows=work.skips_zero_rows and not is_transposed(work))
         self.left = strips if strips and strips.copy else _left_operand(work, blocking)
         if isinstance(self.left, InBands):
             blocking = replace(blocking, block_rows=_round_up(blocking.block_rows, BAND))
         self.work, self.blocking = work, blocking
-        self.panels = Panels(self.code, work, blocking.width, blocking.vectors, blocking.depth)
-        self.vector = functions.register_type(work.a.dtype, blocking.width)
+        vector = register_type(work.a.dtype, blocking.width)
+        self.tile = Tile(blocking.rows, blocking.vectors, vector, "fma")
 
     def write(self, title: str, part: Axis, length: Size) -> Section:
-        work, blocking, code = self.work, self.blocking, self.code
+        work, blocking, kernel = self.work, self.blocking, self.kernel
         m, n, k = work.m.extent, work.n.extent, work.k.extent
         down = Axis("down", ceil_div(m, blocking.block_rows))
         across = Axis("across", ceil_div(n, blocking.block_columns))
@@ -140,100 +153,83 @@ class _Multiply:
         # With one slab, a strip of totals is finished at once, and all strips share one place.
         keeps_totals = least(ceil_div(length, blocking.depth) - 1, 1)
         total_rows = blocking.rows + keeps_totals * (blocking.block_rows - blocking.rows)
-        own = (blocking.depth + total_rows) * blocking.block_columns
-        scratch, item = (
-            Buffer(work.a.dtype, items * (own + self.left.scratch)),
-            Axis("item", items).expr(),
-        )
-        scalar = functions.register_type(work.a.dtype)
-        code.pointer(scalar, "panels", code.buffer(scratch, True), item * (own + self.left.scratch))
-        if not same(self.left.scratch, 0):
-            code.pointer(scalar, "band", "panels", own)
-        with code.loop(Axis("task", tasks), item, tasks, items) as task:
-            code.decode([part, work.batch, down, across], task)
-            first = code.define(Axis("first_row", m), down.expr() * blocking.block_rows)
+        # A work-item's scratch memory holds the panels, the totals, and a band of `a`.
+        before_band = (blocking.depth + total_rows) * blocking.block_columns
+        each, item = before_band + self.left.scratch, kernel.item(items)
+        scratch = kernel.buffer(Buffer(work.a.dtype, items * each), written=True)
+        own = kernel.pointer("panels", scratch + item * each)
+        band = own if same(self.left.scratch, 0) else kernel.pointer("band", own + before_band)
+        panels = Panels(kernel, work, own, self.tile, blocking.depth)
+        drops_zero_rows = isinstance(self.left, InBands) and work.skips_zero_rows
+
+        with kernel.loop(Axis("task", tasks), item, tasks, items) as task:
+            kernel.decode([part, work.batch, down, across], task)
+            first = kernel.define(Axis("first_row", m), down.expr() * blocking.block_rows)
             last = least(first + blocking.block_rows, m)
-            left = code.define(Axis("left", n), across.expr() * blocking.block_columns)
-            right = code.define(Axis("right", n + 1), least(left + blocking.block_columns, n))
-            start = code.define(
-                Axis("start", k), 0 if same(part.extent, 1) else part.expr() * length
-            )
-            end = code.define(Axis("end", k + 1), least(start + length, k))
-            with code.loop(Axis("front", k), start, end, blocking.depth) as front:
-                back = code.define(Axis("back", k + 1), least(front + blocking.depth, end))
-                drops = isinstance(self.left, InBands) and work.skips_zero_rows
-                steps = self.panels.pack(left, right, front, back, blocking.deepest if drops else 0)
-                self.left.begin_slab(code, front, steps)
+            left = kernel.define(Axis("left", n), across.expr() * blocking.block_columns)
+            right = kernel.define(Axis("right", n + 1), least(left + blocking.block_columns, n))
+            start = 0 if same(part.extent, 1) else part.expr() * length
+            start = kernel.define(Axis("start", k), start)
+            end = kernel.define(Axis("end", k + 1), least(start + length, k))
+            with kernel.loop(Axis("front", k), start, end, blocking.depth) as front:
+                back = kernel.define(Axis("back", k + 1), least(front + blocking.depth, end))
+                room = blocking.deepest if drops_zero_rows else 0
+                depth, used = panels.pack(left, right, front, back, room)
+                slab = Slab(kernel, band, first, front, depth, used)
+                self.left.begin_slab(slab)
                 if self.strips:
-                    code.line("int is_finite = -1;  // not yet known")
-                with code.loop(Axis("top", m), first, last, blocking.rows) as top:
+                    self.strips.forget_finiteness(kernel)
+                with kernel.loop(Axis("top", m), first, last, blocking.rows) as top:
                     at = (blocking.depth + keeps_totals * (top - first)) * blocking.block_columns
-                    code.pointer(scalar, "totals", "panels", at)
-                    self.left.begin_strip(code, top, first, front, steps)
+                    totals = kernel.pointer("totals", own + at)
+                    self.left.begin_strip(slab, top)
+                    listing = None
                     if self.strips:
-                        self._decide_skipping(self.strips, top, right - left, front, steps)
-                    with code.loop(Axis("edge", n), left, right, blocking.columns) as edge:
-                        self._tile(top, first, edge - left, front, steps)
-                    with code.block("if (back == end)"):
-                        self._finish(top, left, right)
-        return code.finish(title, items, work.batch.extent * m * n * (k // 2 + effort(work.stores)))
+                        listing = self.strips.listing(slab, top, panels, right - left)
+                    with kernel.loop(Axis("edge", n), left, right, blocking.columns) as edge:
+                        loads = self._loads(slab, top, panels.panel(edge - left), listing)
+                        self._add_tile(loads, totals + (edge - left), front, start)
+                    with kernel.when(index(back).equals(end)):
+                        self._finish(totals, top, left, right)
+        total = work.batch.extent * m * n * (k // 2 + effort(work.stores))
+        return kernel.finish(title, items, total)
 
-    def _decide_skipping(
-        self, strips: Strips, top: Size, columns: Size, front: Size, steps: Size
+    def _loads(
+        self, slab: Slab, top: Size, panel: Pointer, listing: Listing | None
+    ) -> Iterator[Operands]:
+        kernel, vectors, line = self.kernel, self.tile.vectors, Axis("line", self.work.k.extent)
+        read = self.left.reader(slab, top)
+
+        def operands(at: Size) -> Operands:
+            right = [kernel.let((panel + at * vectors)[v]) for v in range(vectors)]
+            return Operands(read(at), right.__getitem__)
+
+        if listing:
+            with kernel.when(listing.applies), listing.lines(kernel, line) as at:
+                yield operands(at)
+        with (
+            kernel.otherwise() if listing else kernel.scope(),
+            kernel.loop(line, 0, slab.depth, unroll=2) as at,
+        ):
+            yield operands(at)
+
+    def _add_tile(
+        self, loads: Iterator[Operands], totals: Pointer, front: Size, start: Size
     ) -> None:
-        """Zeros in `a` may be skipped only if they would be multiplied by numbers."""
-        code = self.code
-        number = code.index(strips.slab_number(top // self.blocking.rows, front))
-        code.line(f"const int listed = {code.buffer(strips.listed)}[{number}];")
-        code.line(f"const int is_sparse = listed * 16 < ({code.index(steps)}) * 15;")
-        with code.block("if (is_sparse && is_finite < 0)"):
-            self.panels.test_finite("is_finite", columns, steps)
-        code.line("const int skips = is_sparse && is_finite;")
+        kernel, stride = self.kernel, self.blocking.block_columns
 
-    def _tile(self, top: Size, first: Size, column: Size, front: Size, steps: Size) -> None:
-        blocking, code, strips = self.blocking, self.code, self.strips
-        rows, vectors = range(blocking.rows), range(blocking.vectors)
-        pointer = f"__global {self.vector} *"
-        code.pointer(self.vector, "panel", "panels", column * blocking.depth)
-        for row in rows:
-            code.line(f"{self.vector} {', '.join(f'c{row}_{v} = 0' for v in vectors)};")
-        read = self.left.reader(code, top, first, front)
+        def epilogue(fragment: Fragment) -> None:
+            with kernel.when(index(front).equals(start)):
+                fragment.store(lambda row: totals + row * stride)
+            with kernel.otherwise():
+                fragment.store(lambda row: totals + row * stride, add=True)
 
-        def multiply() -> None:
-            for v in vectors:
-                code.line(f"const {self.vector} y{v} = (panel + step * {blocking.vectors})[{v}];")
-            for row, value in enumerate(read()):
-                code.line(f"const {self.vector} x{row} = ({self.vector})({value});")
-                for v in vectors:
-                    code.line(f"c{row}_{v} = fma(x{row}, y{v}, c{row}_{v});")
+        tiled_product(kernel, self.tile, loads, epilogue)
 
-        if strips:
-            with (
-                code.block("if (skips)"),
-                code.block("for (int place = 0; place < listed; place++)"),
-            ):
-                at = code.index(strips.first_place(top // blocking.rows, front))
-                code.line(f"const index step = {code.buffer(strips.steps)}[{at} + place];")
-                multiply()
-        with code.block("else" if strips else ""):
-            code.line("#pragma unroll 2")
-            with code.loop(Axis("step", self.work.k.extent), 0, steps):
-                multiply()
-        for header, assign in (("if (front == start)", "="), ("else", "+=")):
-            with code.block(header):
-                for row in rows:
-                    start = code.index(column + row * blocking.block_columns)
-                    for v in vectors:
-                        code.line(f"(({pointer})(totals + {start}))[{v}] {assign} c{row}_{v};")
-
-    def _finish(self, top: Size, left: Size, right: Size) -> None:
-        work, blocking, code = self.work, self.blocking, self.code
-        at = code.index((work.m.expr() - top) * blocking.block_columns + work.n.expr() - left)
-
-        def store(emitter: Emitter) -> None:
-            total = code.variable(emitter.spelling.type(work.a.dtype), emitter.read("totals", at))
-            emitter.run(work.stores, total)
-
-        with code.loop(work.m, top, least(top + blocking.rows, work.m.extent)):
+    def _finish(self, totals: Pointer, top: Size, left: Size, right: Size) -> None:
+        work, blocking, kernel = self.work, self.blocking, self.kernel
+        at = (work.m.expr() - top) * blocking.block_columns + work.n.expr() - left
+        with kernel.loop(work.m, top, least(top + blocking.rows, work.m.extent)):
             width = vector_width(self.profile, work.n.extent, work.a.dtype)
-            sweep(code, {}, work.n, (left, right), width, store)
+            for emitter in sweep(kernel, {}, work.n, (left, right), width):
+                emitter.run(work.stores, kernel.let(totals.load(at, emitter.width)))

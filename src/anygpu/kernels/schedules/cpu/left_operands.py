@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 from anygpu.ir.dtypes import HALVES
 from anygpu.ir.sizes import Atom, Axis, Size, by_position, ceil_div, least, leaves, substitute
-from anygpu.kernels.language import functions
-from anygpu.kernels.language.code import Code
+from anygpu.kernels.language import LONG, Builder, Pointer, Value, functions, index, register_type
 from anygpu.kernels.schedules.cpu.panels import AHEAD
-from anygpu.kernels.schedules.shared.emit import Emitter, aligned, prefetch
+from anygpu.kernels.schedules.cpu.vectors import aligned, prefetch
+from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.work import Contraction, Element, elements_of, stride
 
-# Called in the loop over `step`, it gives the value for each row of the tile. It is lazy:
-# loaded all at once, the values would not fit in the registers that the tile leaves.
-Reader: TypeAlias = Callable[[], Iterable[str]]
+# Called with a line of the slab, it gives what loads the value for each row of the tile.
+Reader: TypeAlias = Callable[[Size], Callable[[int], Value]]
 
 BAND = 96  # rows; a multiple of every tile height and of the vector width
 _HALF_BAND, _VECTOR = 24, 8
+
+
+class Slab(NamedTuple):
+    """The stretch of k that a task is working on."""
+
+    kernel: Builder
+    band: Pointer  # the work-item's scratch memory for this operand
+    first_row: Size  # of the task
+    front: Size
+    depth: Size  # the number of its lines
+    used: Pointer | None  # where each line is, counted from the front, if some were dropped
 
 
 class InPlace:
@@ -29,24 +39,23 @@ class InPlace:
     def __init__(self, work: Contraction, rows: int) -> None:
         self.work, self.rows = work, rows
 
-    def begin_slab(self, code: Code, front: Size, steps: Size) -> None:
+    def begin_slab(self, slab: Slab) -> None:
         pass
 
-    def begin_strip(self, code: Code, top: Size, first: Size, front: Size, steps: Size) -> None:
-        """`first` is the task's first row."""
+    def begin_strip(self, slab: Slab, top: Size) -> None:
+        pass
 
-    def _rows(self, code: Code, top: Size) -> list[Size]:
+    def _row(self, kernel: Builder, top: Size, row: int) -> Size:
         m = self.work.m.extent
-        return [
-            code.define(Axis(f"m_{row}", m), least(top + row, m - 1)) for row in range(self.rows)
-        ]
+        return kernel.define(Axis(f"m_{row}", m), least(top + row, m - 1))
 
-    def reader(self, code: Code, top: Size, first: Size, front: Size) -> Reader:
-        work, rows = self.work, self._rows(code, top)
+    def reader(self, slab: Slab, top: Size) -> Reader:
+        kernel, work = slab.kernel, self.work
+        rows = [self._row(kernel, top, row) for row in range(self.rows)]
 
-        def read() -> Iterable[str]:
-            code.define(work.k, front + Axis("step", work.k.extent).expr())
-            return (Emitter(code, {work.m: row}).value(work.a) for row in rows)
+        def read(line: Size) -> Callable[[int], Value]:
+            kernel.define(work.k, slab.front + line)
+            return lambda row: Emitter(kernel, {work.m: rows[row]}).value(work.a)
 
         return read
 
@@ -64,32 +73,31 @@ class Widened(InPlace):
         lane, chunk = Axis("lane", width), Axis("chunk", ceil_div(work.k.extent, width))
         at: dict[Atom, Size] = {work.k: chunk.expr() * width + lane.expr()}
         loads = [x for x in elements_of([work.a]) if x.kind == "load"]
-        steps = (str(stride(substitute(x.offset, at), lane)) for x in loads)
-        return work.a.kind == "cast" and all(x == "1" for x in steps) and bool(loads)
+        strides = (str(stride(substitute(x.offset, at), lane)) for x in loads)
+        return work.a.kind == "cast" and all(x == "1" for x in strides) and bool(loads)
 
-    def begin_strip(self, code: Code, top: Size, first: Size, front: Size, steps: Size) -> None:
-        work, width = self.work, self._width
-        chunk = Axis("chunk", ceil_div(work.k.extent, width))
-        with code.loop(Axis("own", self.rows), 0, self.rows) as own:
-            code.define(work.m, least(top + own, work.m.extent - 1))
-            code.pointer(functions.register_type(work.a.dtype), "to", "band", own * self._depth)
-            with code.loop(Axis("piece", chunk.extent), 0, steps // width) as piece:
-                emitter = aligned(
-                    code, {}, work.k, code.define(chunk, front // width + piece), width
-                )
-                code.line(emitter.write(emitter.value(work.a), "to", code.index(piece * width)))
-            code.line("ROLLED")
-            with code.loop(Axis("step", self._depth), steps // width * width, steps) as step:
-                code.define(work.k, front + step)
-                code.line(f"to[step] = {Emitter(code).value(work.a)};")
+    def begin_strip(self, slab: Slab, top: Size) -> None:
+        kernel, work, width = slab.kernel, self.work, self._width
+        chunks, whole = Axis("chunk", ceil_div(work.k.extent, width)), slab.depth // width
+        with kernel.loop(Axis("own", self.rows), 0, self.rows) as own:
+            kernel.define(work.m, least(top + own, work.m.extent - 1))
+            to = kernel.pointer("to", slab.band + own * self._depth)
+            with kernel.loop(Axis("piece", chunks.extent), 0, whole) as piece:
+                chunk = kernel.define(chunks, slab.front // width + piece)
+                to.store(piece * width, aligned(kernel, {}, work.k, chunk, width).value(work.a))
+            lines = Axis("line", self._depth)
+            with kernel.loop(lines, whole * width, slab.depth, unroll="rolled") as line:
+                kernel.define(work.k, slab.front + line)
+                to[line] = Emitter(kernel).value(work.a)
 
-    def reader(self, code: Code, top: Size, first: Size, front: Size) -> Reader:
-        starts = [code.index(row * self._depth) for row in range(self.rows)]
-        return lambda: [f"(band + step)[{start}]" for start in starts]
+    def reader(self, slab: Slab, top: Size) -> Reader:
+        return lambda line: lambda row: (slab.band + line)[row * self._depth]
 
 
 class ByTable(InPlace):
-    """For a convolution's windows: a pointer for each row, plus a shift for each step of k."""
+    """For a convolution's windows: a pointer for each row, plus a shift for each line of k."""
+
+    _shifts: Pointer
 
     def __init__(self, work: Contraction, rows: int, deepest: int) -> None:
         super().__init__(work, rows)
@@ -112,22 +120,24 @@ class ByTable(InPlace):
             and not any({work.m, work.k} <= x for x in terms)
         )
 
-    def begin_slab(self, code: Code, front: Size, steps: Size) -> None:
-        code.line(f"long shifts[{self._deepest}];")
-        with code.loop(Axis("step", self._deepest), 0, steps) as step:
-            code.define(self.work.k, front + step)
-            shift = substitute(self._load.offset - self._start, {self.work.m: 0})
-            code.line(f"shifts[step] = {code.index(shift)};")
+    def begin_slab(self, slab: Slab) -> None:
+        kernel, work = slab.kernel, self.work
+        self._shifts = kernel.array("shifts", LONG, self._deepest)
+        with kernel.loop(Axis("line", self._deepest), 0, slab.depth) as line:
+            kernel.define(work.k, slab.front + line)
+            self._shifts[line] = substitute(self._load.offset - self._start, {work.m: 0})
 
-    def reader(self, code: Code, top: Size, first: Size, front: Size) -> Reader:
-        dtype, buffer = self._load.dtype, code.buffer(self._load.detail)
-        for row, at in enumerate(self._rows(code, top)):
-            start = substitute(self._start, {self.work.m: at})
-            code.pointer(f"const {functions.memory_type(dtype)}", f"row{row}", buffer, start)
-        spelling = functions.Spelling(1, code.helpers)
-        return lambda: [
-            spelling.from_memory(f"row{row}[shifts[step]]", dtype) for row in range(self.rows)
-        ]
+    def reader(self, slab: Slab, top: Size) -> Reader:
+        kernel, work, source = slab.kernel, self.work, slab.kernel.buffer(self._load.detail)
+        rows = [self._row(kernel, top, row) for row in range(self.rows)]
+        starts = [source + substitute(self._start, {work.m: row}) for row in rows]
+        windows = [kernel.pointer("window", start) for start in starts]
+
+        def value(line: Size, row: int) -> Value:
+            loaded = functions.from_memory(windows[row][self._shifts[line]], self._load.dtype)
+            return loaded.convert(register_type(work.a.dtype))
+
+        return lambda line: lambda row: value(line, row)
 
 
 class InBands(InPlace):
@@ -137,40 +147,30 @@ class InBands(InPlace):
         super().__init__(work, rows)
         self._depth, self.scratch = depth, BAND * depth
 
-    def begin_strip(self, code: Code, top: Size, first: Size, front: Size, steps: Size) -> None:
-        work, scalar = self.work, functions.register_type(self.work.a.dtype)
-        chunks = Axis("chunk", ceil_div(work.m.extent, _VECTOR))
+    def begin_strip(self, slab: Slab, top: Size) -> None:
+        kernel, work, pieces = slab.kernel, self.work, BAND // _VECTOR
         with (
-            code.block(f"if ({code.index((top - first) % BAND)} == 0)"),
-            code.loop(Axis("step", self._depth), 0, steps) as step,
+            kernel.when(index((top - slab.first_row) % BAND).equals(0)),
+            kernel.loop(Axis("line", self._depth), 0, slab.depth) as line,
         ):
-            listed = Axis("used[step]", self._depth).expr() if work.skips_zero_rows else step
-            code.define(work.k, front + listed)
-            code.line("#pragma unroll")
-            with code.loop(Axis("piece", BAND // _VECTOR), 0, BAND // _VECTOR) as piece:
-                start = code.define(chunks, top // _VECTOR + piece) * _VECTOR
+            k = kernel.define(work.k, slab.front + (slab.used[line] if slab.used else line))
+            with kernel.loop(Axis("piece", pieces), 0, pieces, unroll="fully") as piece:
+                chunks = Axis("chunk", ceil_div(work.m.extent, _VECTOR))
+                chunk = kernel.define(chunks, top // _VECTOR + piece)
                 half, within = piece // (_HALF_BAND // _VECTOR), piece % (_HALF_BAND // _VECTOR)
-                code.pointer(
-                    scalar,
-                    "to",
-                    "band",
-                    (half * self._depth + step) * _HALF_BAND + within * _VECTOR,
-                )
-                with code.block(
-                    f"if ({code.index(start + _VECTOR)} <= {code.index(work.m.extent)})"
-                ):
-                    prefetch(code, work.a, {work.k: work.k.expr() + AHEAD, work.m: start})
-                    value = aligned(code, {}, work.m, chunks.expr(), _VECTOR).value(work.a)
-                    code.line(f"vstore{_VECTOR}({value}, 0, to);")
+                at = (half * self._depth + line) * _HALF_BAND + within * _VECTOR
+                to, start = kernel.pointer("to", slab.band + at), chunk * _VECTOR
+                with kernel.when(index(start + _VECTOR) <= work.m.extent):
+                    prefetch(kernel, work.a, {work.k: k + AHEAD, work.m: start})
+                    to.store(0, aligned(kernel, {}, work.m, chunk, _VECTOR).value(work.a))
                 # The rows past the end stay as they are: their totals are never stored.
-                with code.block("else"):
-                    code.line("ROLLED")
-                    with code.loop(Axis("lane", _VECTOR), 0, work.m.extent - start) as lane:
-                        code.define(work.m, start + lane)
-                        code.line(f"to[lane] = {Emitter(code).value(work.a)};")
+                lanes, rest = Axis("lane", _VECTOR), work.m.extent - start
+                with kernel.otherwise(), kernel.loop(lanes, 0, rest, unroll="rolled") as lane:
+                    kernel.define(work.m, start + lane)
+                    to[lane] = Emitter(kernel).value(work.a)
 
-    def reader(self, code: Code, top: Size, first: Size, front: Size) -> Reader:
-        row = code.define(Axis("in_band", BAND), (top - first) % BAND)
-        start = row // _HALF_BAND * _HALF_BAND * self._depth + row % _HALF_BAND
-        code.pointer(functions.register_type(self.work.a.dtype), "strip", "band", start)
-        return lambda: [f"(strip + step * {_HALF_BAND})[{row}]" for row in range(self.rows)]
+    def reader(self, slab: Slab, top: Size) -> Reader:
+        own = slab.kernel.define(Axis("in_band", BAND), (top - slab.first_row) % BAND)
+        start = own // _HALF_BAND * _HALF_BAND * self._depth + own % _HALF_BAND
+        strip = slab.kernel.pointer("strip", slab.band + start)
+        return lambda line: lambda row: (strip + line * _HALF_BAND)[row]

@@ -1,12 +1,22 @@
-"""A slab of a CPU contraction's right operand, packed as [panel][k][column] at `panels`."""
+"""A slab of a CPU contraction's right operand, packed as [panel][line of k][column]."""
 
 from __future__ import annotations
 
-from anygpu.ir.dtypes import INT32
 from anygpu.ir.sizes import Axis, Size, ceil_div, least
-from anygpu.kernels.language import functions
-from anygpu.kernels.language.code import Code
-from anygpu.kernels.schedules.shared.emit import Emitter, aligned, prefetch
+from anygpu.kernels.language import (
+    INT,
+    Builder,
+    Pointer,
+    Tile,
+    Value,
+    all_lanes,
+    all_of,
+    any_lane,
+    index,
+    vector,
+)
+from anygpu.kernels.schedules.cpu.vectors import aligned, prefetch
+from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.work import Contraction, runs_along
 
 AHEAD = 8  # lines of k between a prefetch and its use
@@ -17,102 +27,109 @@ def is_transposed(work: Contraction) -> bool:
 
 
 class Panels:
-    """A panel is as wide as the register tile. Slabs and blocks start at multiples of `width`."""
+    """A panel is as wide as the register tile. Slabs and blocks start on whole vectors."""
 
     def __init__(
-        self, code: Code, work: Contraction, width: int, vectors: int, depth: Size
+        self, kernel: Builder, work: Contraction, memory: Pointer, tile: Tile, depth: Size
     ) -> None:
-        self.code, self.work, self.width, self.vectors, self.depth = (
-            code,
-            work,
-            width,
-            vectors,
-            depth,
-        )
-        self.columns = width * vectors
-        self.scalar, self.vector = (functions.register_type(work.b.dtype, x) for x in (1, width))
+        self._kernel, self._work, self._memory, self._tile = kernel, work, memory, tile
+        self._depth, self._width = depth, tile.type.width
+        self._columns = tile.type.width * tile.vectors
         self._column, self._line = Axis("column", work.n.extent), Axis("line", work.k.extent)
 
-    def _at(self, column: Size, step: Size) -> Size:
-        columns = self.columns
-        return column // columns * columns * self.depth + step * columns + column % columns
+    def panel(self, column: Size) -> Pointer:
+        """The one that starts at this column of the block, in vectors."""
+        start = self._memory + column * self._depth
+        return self._kernel.pointer("panel", start.as_vectors(self._width))
 
-    def pack(self, left: Size, right: Size, front: Size, back: Size, listed: int) -> Size:
-        """Returns the slab's steps. With room to list them in `used`, rows of zeros are dropped."""
-        code, column, line = self.code, self._column, self._line
-        if is_transposed(self.work):  # the inner loop follows memory
+    def _at(self, column: Size, line: Size) -> Pointer:
+        columns = self._columns
+        panel = column // columns * columns * self._depth
+        return self._memory + (panel + line * columns + column % columns)
+
+    def pack(
+        self, left: Size, right: Size, front: Size, back: Size, room: int
+    ) -> tuple[Size, Pointer | None]:
+        """Returns the number of lines. With room for a list, lines of zeros are dropped, and the
+        list of the others is returned too."""
+        kernel, work, width = self._kernel, self._work, self._width
+        if is_transposed(work):  # the inner loop follows memory
             with (
-                code.loop(column, 0, right - left, self.width),
-                code.loop(line, 0, back - front, self.width),
+                kernel.loop(self._column, 0, right - left, width) as column,
+                kernel.loop(self._line, 0, back - front, width) as line,
             ):
-                code.pointer(self.scalar, "to", "panels", self._at(column.expr(), line.expr()))
-                n, k = left + column.expr(), front + line.expr()
-                ends = [code.index(x + self.width) for x in (n, k)]
-                with code.block(f"if ({ends[0]} <= right && {ends[1]} <= back)"):
-                    self._square(n, k)
-                with code.block("else"):
-                    self._singly(n, k, least(back - k, self.width))
-            return back - front
-        kept = Axis("kept", self.work.k.extent + 1).expr() if listed else line.expr()
-        if listed:
-            code.line(f"int used[{listed}], kept = 0;")
-        with code.loop(line, 0, back - front):
-            if listed:
-                code.line(f"{functions.register_type(INT32, self.width)} any_set = 0;")
-            with code.loop(column, 0, right - left, self.width):
-                code.pointer(self.scalar, "to", "panels", self._at(column.expr(), kept))
-                with code.block(f"if ({code.index(left + column.expr() + self.width)} <= right)"):
-                    code.define(self.work.k, front + line.expr())
-                    chunk = self._chunk(self.work.n, left + column.expr())
-                    k, n = front + line.expr() + AHEAD, chunk * self.width
-                    prefetch(code, self.work.b, {self.work.k: k, self.work.n: n})
-                    value = aligned(code, {}, self.work.n, chunk, self.width).value(self.work.b)
-                    code.line(f"*(__global {self.vector} *)to = {value};")
-                with code.block("else"):
-                    self._singly(left + column.expr(), front + line.expr(), 1)
-                if listed:
-                    code.line(
-                        f"any_set |= convert_int{self.width}(*(__global {self.vector} *)to != 0);"
-                    )
-            if listed:
-                code.line("used[kept] = line;")
-                code.line("kept += any(any_set);")
-        return kept if listed else back - front
+                to = kernel.pointer("to", self._at(column, line))
+                n, k = left + column, front + line
+                with kernel.when(all_of(index(n + width) <= right, index(k + width) <= back)):
+                    self._square(to, n, k)
+                with kernel.otherwise():
+                    self._singly(to, n, k, least(back - k, width))
+            return back - front, None
+        if not room:
+            with (
+                kernel.loop(self._line, 0, back - front) as line,
+                kernel.loop(self._column, 0, right - left, width) as column,
+            ):
+                self._vector(self._at(column, line), left + column, front + line, right)
+            return back - front, None
+        used, count = kernel.array("used", INT, room), kernel.variable("kept", INT, 0)
+        kept = count.as_axis(work.k.extent + 1).expr()
+        with kernel.loop(self._line, 0, back - front) as line:
+            is_set = kernel.variable("is_set", INT.wide(width), 0)
+            with kernel.loop(self._column, 0, right - left, width) as column:
+                packed = self._vector(self._at(column, kept), left + column, front + line, right)
+                is_set |= packed.differs(0).convert(INT)
+            used[count] = index(line).cast(INT)
+            count += any_lane(is_set)
+        return kept, used
+
+    def _vector(self, target: Pointer, n: Size, k: Size, right: Size) -> Value:
+        """Pack one vector along n, and give it back."""
+        kernel, work, width = self._kernel, self._work, self._width
+        to = kernel.pointer("to", target)
+        with kernel.when(index(n + width) <= right):
+            kernel.define(work.k, k)
+            chunk = self._chunk(work.n, n)
+            prefetch(kernel, work.b, {work.k: k + AHEAD, work.n: chunk * width})
+            to.as_vectors(width)[0] = aligned(kernel, {}, work.n, chunk, width).value(work.b)
+        with kernel.otherwise():
+            self._singly(to, n, k, 1)
+        return to.as_vectors(width)[0]
 
     def _chunk(self, axis: Axis, start: Size) -> Size:
-        return self.code.define(
-            Axis("chunk", ceil_div(axis.extent, self.width)), start // self.width
-        )
+        chunk = Axis("chunk", ceil_div(axis.extent, self._width))
+        return self._kernel.define(chunk, start // self._width)
 
-    def _singly(self, n: Size, k: Size, steps: Size) -> None:
-        code, work = self.code, self.work
-        with code.loop(Axis("step", self.width), 0, steps) as step:
-            code.line("ROLLED")
-            with code.loop(Axis("lane", self.width), 0, self.width) as lane:
-                code.define(work.n, least(n + lane, work.n.extent - 1))
-                code.define(work.k, k + step)
-                value = Emitter(code).value(work.b)
-                code.line(f"to[{code.index(step * self.columns + lane)}] = {value};")
+    def _singly(self, to: Pointer, n: Size, k: Size, lines: Size) -> None:
+        kernel, work, width = self._kernel, self._work, self._width
+        with (
+            kernel.loop(Axis("next_line", width), 0, lines) as line,
+            kernel.loop(Axis("lane", width), 0, width, unroll="rolled") as lane,
+        ):
+            kernel.define(work.n, least(n + lane, work.n.extent - 1))
+            kernel.define(work.k, k + line)
+            to[line * self._columns + lane] = Emitter(kernel).value(work.b)
 
-    def _square(self, n: Size, k: Size) -> None:
+    def _square(self, to: Pointer, n: Size, k: Size) -> None:
         """Read vectors along k, and transpose them by repeatedly splitting even and odd lanes."""
-        work, code, chunk, lines = self.work, self.code, self._chunk(self.work.k, k), []
-        for lane in range(self.width):
-            at = code.define(Axis(f"n_{lane}", work.n.extent), n + lane)
-            lines.append(aligned(code, {work.n: at}, work.k, chunk, self.width).value(work.b))
-        for _ in range(self.width.bit_length() - 1):
-            lines = [
-                code.variable(self.vector, f"({self.vector})(({a}).{half}, ({b}).{half})", "t")
-                for half in ("even", "odd")
-                for a, b in zip(lines[::2], lines[1::2], strict=True)
-            ]
-        for step, line in enumerate(lines):
-            code.line(f"((__global {self.vector} *)to)[{step * self.vectors}] = {line};")
+        kernel, work, width = self._kernel, self._work, self._width
+        chunk, lines = self._chunk(work.k, k), list[Value]()
+        for lane in range(width):
+            at = kernel.define(Axis(f"n_{lane}", work.n.extent), n + lane)
+            lines.append(aligned(kernel, {work.n: at}, work.k, chunk, width).value(work.b))
+        for _ in range(width.bit_length() - 1):
+            pairs = list(zip(lines[::2], lines[1::2], strict=True))
+            lines = [kernel.let(vector([a.half("even"), b.half("even")])) for a, b in pairs]
+            lines += [kernel.let(vector([a.half("odd"), b.half("odd")])) for a, b in pairs]
+        for number, line in enumerate(lines):
+            to.as_vectors(width)[number * self._tile.vectors] = line
 
-    def test_finite(self, name: str, columns: Size, steps: Size) -> None:
-        code = self.code
-        code.line(f"{self.vector} zeros = 0;")
-        with code.loop(self._column, 0, columns, self.width), code.loop(self._line, 0, steps):
-            at = code.index(self._at(self._column.expr(), self._line.expr()))
-            code.line(f"zeros += *(__global {self.vector} *)(panels + {at}) * 0;")
-        code.line(f"{name} = all(zeros == 0);")
+    def are_finite(self, columns: Size, lines: Size) -> Value:
+        kernel = self._kernel
+        zeros = kernel.variable("zeros", self._tile.type, 0)
+        with (
+            kernel.loop(self._column, 0, columns, self._width) as column,
+            kernel.loop(self._line, 0, lines) as line,
+        ):
+            zeros += self._at(column, line).as_vectors(self._width)[0] * 0
+        return all_lanes(zeros.equals(0))

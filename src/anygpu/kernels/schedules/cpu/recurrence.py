@@ -1,38 +1,46 @@
-"""The recurrence's CPU schedule. A thread owns some rows for all turns.
+"""The recurrence's CPU schedule. A thread owns some rows for all iterations.
 
-At each turn it gathers a register tile's height of rows that are not masked, and takes them through
-the whole body. Their temporaries stay in the first-level cache, and the weights in the second.
+At each iteration it gathers a register tile's height of rows that are not masked, and takes them
+through the whole body. Their temporaries stay in the first-level cache, the weights in the second.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
-from anygpu.ir.sizes import Axis, ceil_div, greatest, least, same
-from anygpu.kernels.language import functions
+from anygpu.ir.sizes import Axis, Size, ceil_div, greatest, least, same
+from anygpu.kernels.language import (
+    INDEX,
+    INT,
+    LONG,
+    Fragment,
+    Operands,
+    Pointer,
+    Tile,
+    Value,
+    all_of,
+    minimum,
+    not_,
+    register_type,
+)
 from anygpu.kernels.profile import Profile
-from anygpu.kernels.schedules.shared.emit import Emitter, sweep, vector_width
+from anygpu.kernels.schedules.cpu import map as map_family
+from anygpu.kernels.schedules.cpu.vectors import sweep, vector_width
+from anygpu.kernels.schedules.shared.emit import Emitter
+from anygpu.kernels.schedules.shared.product import tiled_product
 from anygpu.kernels.schedules.shared.recurrence import (
     Recurrence,
-    RowCode,
+    RecurrenceBuilder,
     TooLarge,
     checked,
-    pack,
-    reduce_serially,
+    packing,
 )
+from anygpu.kernels.schedules.shared.totals import reduce_serially
 from anygpu.kernels.section import Section
-from anygpu.kernels.work import (
-    Buffer,
-    Contraction,
-    Map,
-    Reduction,
-    Work,
-    merge_axes,
-    offsets_of,
-)
+from anygpu.kernels.work import Buffer, Contraction, Map, Reduction, Work, merge_axes, offsets_of
 
 _HEIGHTS = (6, 3)  # of the register tiles
 _MOST_ROWS = 48  # for one work-item, so that their state stays in the cache
@@ -44,12 +52,19 @@ def schedule(work: Recurrence, profile: Profile) -> list[Section]:
     return _Writer(work, profile).write()
 
 
+class _Chosen(NamedTuple):
+    """The rows in work, one for each lane."""
+
+    rows: Pointer
+    lanes: Value
+
+
 class _Writer:
     def __init__(self, work: Recurrence, profile: Profile) -> None:
         self.work, self.profile = work, profile
-        self.effort = work.effort(1 << 20, 1 << 18) * work.rows * work.turn.extent
+        self.effort = work.effort(1 << 20, 1 << 18) * work.rows * work.iteration.extent
         self.heights = (1,) if same(work.rows, 1) else _HEIGHTS
-        self.code = RowCode(work, self.heights[0], "")
+        self.kernel = RecurrenceBuilder(work, self.heights[0], "private")
         self.packed: dict[int, Buffer] = {}
 
     def _vectors(self, product: Contraction) -> tuple[int, int]:
@@ -60,58 +75,65 @@ class _Writer:
         return width, -(-vectors // -(-vectors // most))
 
     def write(self) -> list[Section]:
-        work, code, steps = self.work, self.code, []
+        work, kernel, sections = self.work, self.kernel, []
         for product in work.products:
             width, vectors = self._vectors(product)
-            self.packed[id(product)], packing = pack(product, width * vectors, self.profile)
-            steps += packing
-        code.hold([*work.active.temporaries, *work.idle.temporaries])
+            self.packed[id(product)], filling = packing(product, width * vectors)
+            sections += map_family.schedule(filling, "pack_weights", self.profile)
+        kernel.hold([*work.active.temporaries, *work.idle.temporaries])
         threads = least(greatest(self.effort // _WORTH_A_THREAD, 1), self.profile.compute_units)
         share = least(ceil_div(work.rows, threads), _MOST_ROWS)
         items = ceil_div(work.rows, share)
-        first = code.define(Axis("first", work.rows), Axis("item", items).expr() * share)
-        end = code.define(Axis("end", work.rows + 1), least(first + share, work.rows))
-        with code.loop(work.row, first, end):
+        first = kernel.define(Axis("first", work.rows), kernel.item(items) * share)
+        end = kernel.define(Axis("end", work.rows + 1), least(first + share, work.rows))
+        with kernel.loop(work.row, first, end):
             self._for_one_row(work.start)
-        with (
-            code.loop(work.turn, 0, work.turn.extent),
-            code.block("for (index next = first; next < end;)"),
-        ):
-            code.line(f"index chosen[{code.lane.extent}];")
-            code.line("int lanes = 0;")
-            with code.block(f"while (next < end && lanes < {code.lane.extent})"):
-                code.line("const index row = next++;")
-                if work.flag:
-                    with code.block(f"if (!{Emitter(code).value(work.flag)})"):
-                        self._for_one_row(work.idle.phases)
-                        code.line("continue;")
-                code.line("chosen[lanes++] = row;")
-            code.line("if (!lanes) break;")
-            for phase in work.active.phases:
-                if isinstance(phase, Contraction):
-                    self._contract(phase)
-                else:
-                    with self._each_lane():
-                        self._pointwise(phase)
-        if code.array_bytes > _STACK_BYTES:
+        with kernel.loop(work.iteration, 0, work.iteration.extent):
+            for chosen in self._active_rows(first, end):
+                for phase in work.active.phases:
+                    if isinstance(phase, Contraction):
+                        self._contract(phase, chosen)
+                    else:
+                        with self._each_lane(chosen):
+                            self._pointwise(phase)
+        if kernel.reserved_bytes > _STACK_BYTES:
             raise TooLarge
-        return [*steps, checked(code.finish("recurrence", items, self.effort // 2))]
+        return [*sections, checked(kernel.finish("recurrence", items, self.effort // 2))]
+
+    def _active_rows(self, first: Size, end: Size) -> Iterator[_Chosen]:
+        """A tile's height of them at a time. The masked rows are dealt with on the way."""
+        work, kernel, height = self.work, self.kernel, self.heights[0]
+        following = kernel.variable("following", INDEX, first)
+        with kernel.while_(following < end):
+            rows, lanes = kernel.array("chosen", INDEX, height), kernel.variable("lanes", INT, 0)
+            with kernel.while_(all_of(following < end, lanes < height)):
+                row = kernel.define(work.row, following)
+                following += 1
+                if work.flag:
+                    with kernel.when(not_(Emitter(kernel).value(work.flag))):
+                        self._for_one_row(work.idle.phases)
+                        kernel.continue_()
+                rows[lanes] = row
+                lanes += 1
+            with kernel.when(lanes.equals(0)):
+                kernel.break_()
+            yield _Chosen(rows, lanes)
 
     def _for_one_row(self, phases: Sequence[Work]) -> None:
-        self.code.line("const int lane = 0;")
+        self.kernel.define(self.kernel.lane, 0, INT)
         for phase in phases:
             self._pointwise(phase)
 
     @contextmanager
-    def _each_lane(self) -> Iterator[None]:
-        self.code.line("ROLLED")
-        with self.code.block("for (int lane = 0; lane < lanes; lane++)"):
-            self.code.line("const index row = chosen[lane];")
+    def _each_lane(self, chosen: _Chosen) -> Iterator[None]:
+        kernel = self.kernel
+        with kernel.loop(kernel.lane, 0, chosen.lanes, unroll="rolled", type_=INT) as lane:
+            kernel.define(self.work.row, chosen.rows[lane])
             yield
 
     def _pointwise(self, phase: Work) -> None:
         assert isinstance(phase, (Map, Reduction))
-        code, operands = self.code, [phase.operand] if isinstance(phase, Reduction) else []
+        kernel, operands = self.kernel, [phase.operand] if isinstance(phase, Reduction) else []
         axes, renamed = merge_axes(phase.axes, offsets_of(phase.stores, *operands))
 
         def run(emitter: Emitter) -> None:
@@ -120,81 +142,65 @@ class _Writer:
             else:
                 emitter.run(phase.stores)
 
-        with ExitStack() as loops:
-            for axis in axes[:-1]:
-                loops.enter_context(code.loop(axis, 0, axis.extent))
-            if axes:
-                dtype = operands[0].dtype if operands else None
-                # Two vectors at once hide the long chains of an activation function.
-                width = vector_width(replace(self.profile, simd_width=16), axes[-1].extent, dtype)
-                sweep(code, renamed, axes[-1], (0, axes[-1].extent), width, run)
-            else:
-                with code.block():
-                    run(Emitter(code, renamed))
+        if not axes:
+            run(Emitter(kernel, renamed))
+            return
+        *outer, inner = axes
+        # Two vectors at once hide the long chains of an activation function.
+        wide = replace(self.profile, simd_width=16)
+        width = vector_width(wide, inner.extent, operands[0].dtype if operands else None)
+        with kernel.loops(outer):
+            for emitter in sweep(kernel, renamed, inner, (0, inner.extent), width):
+                run(emitter)
 
-    def _contract(self, product: Contraction) -> None:
-        code, dtype = self.code, product.a.dtype
-        packed, depth = self.packed[id(product)], product.k.extent
-        line = int(packed.count // depth)
-
-        def store(emitter: Emitter) -> None:
-            at = code.index(code.lane.expr() * line + product.n.expr())
-            total = code.variable(emitter.spelling.type(dtype), emitter.read("totals", at))
-            emitter.run(product.stores, total)
-
-        with code.block():
-            code.array(
-                functions.register_type(dtype), "totals", code.lane.extent * line, dtype.itemsize
-            )
+    def _contract(self, product: Contraction, chosen: _Chosen) -> None:
+        kernel, dtype, n = self.kernel, product.a.dtype, product.n
+        pitch = int(self.packed[id(product)].count // product.k.extent)
+        with kernel.scope():
+            totals = kernel.reserve("totals", register_type(dtype), kernel.lane.extent * pitch)
             for height, lower in zip(self.heights, [*self.heights[1:], 0], strict=True):
-                with code.block(f"if (lanes > {lower} && lanes <= {height})"):
-                    self._tiles(product, height, line)
-            with self._each_lane():
-                bounds = (0, product.n.extent)
-                sweep(
-                    code, {}, product.n, bounds, vector_width(self.profile, bounds[1], dtype), store
+                with kernel.when(all_of(chosen.lanes > lower, chosen.lanes <= height)):
+                    self._tiles(product, chosen, height, totals, pitch)
+            with self._each_lane(chosen):
+                at, width = (
+                    kernel.lane.expr() * pitch + n.expr(),
+                    vector_width(self.profile, n.extent, dtype),
                 )
+                for emitter in sweep(kernel, {}, n, (0, n.extent), width):
+                    emitter.run(product.stores, kernel.let(totals.load(at, emitter.width)))
 
-    def _tiles(self, product: Contraction, height: int, line: int) -> None:
-        """Surplus lanes repeat the last row. A low tile spans two panels, to keep as many sums."""
-        code, (width, count) = self.code, self._vectors(product)
-        vector, panel = (
-            functions.register_type(product.a.dtype, width),
-            count * int(product.k.extent),
-        )
-        panels = 2 if height < self.heights[0] and line % (2 * width * count) == 0 else 1
-        places = [first + v for first in range(0, panels * panel, panel) for v in range(count)]
-        vectors = range(len(places))
-        for lane in range(height):
-            code.line(f"const int lane{lane} = min({lane}, lanes - 1);")
-            code.line(f"const index row{lane} = chosen[lane{lane}];")
-        pointer = f"__global const {vector} *"
-        code.line(f"{pointer}weights = ({pointer}){code.buffer(self.packed[id(product)])};")
-        code.line("ROLLED")
-        advance = f"left += {width * len(places)}, weights += {(panels - 1) * panel}"
-        with code.block(f"for (int left = 0; left < {line}; {advance})"):
-            for lane in range(height):
-                code.line(f"{vector} {', '.join(f'c{lane}_{v} = 0' for v in vectors)};")
-            code.line("#pragma unroll 2")
-            with code.block(f"for (long k = 0; k < {product.k.extent}; k++, weights += {count})"):
-                self._multiply(product, vector, height, places)
-            for lane in range(height):
-                for v in vectors:
-                    code.line(f"(({vector} *)(totals + {lane * line} + left))[{v}] = c{lane}_{v};")
-
-    def _multiply(
-        self, product: Contraction, vector: str, height: int, places: Sequence[int]
+    def _tiles(
+        self, product: Contraction, chosen: _Chosen, height: int, totals: Pointer, pitch: int
     ) -> None:
-        """Each operand is loaded at its first use, and the shorter side stays in registers."""
-        code, loaded = self.code, set[str]()
-        pairs = list(itertools.product(range(height), range(len(places))))
-        for lane, v in pairs if height >= len(places) else sorted(pairs, key=lambda pair: pair[1]):
-            if f"y{v}" not in loaded:
-                code.line(f"const {vector} y{v} = weights[{places[v]}];")
-            if f"x{lane}" not in loaded:
-                code.line(f"{vector} x{lane};")
-                with code.block():
-                    code.line(f"const long lane = lane{lane}, row = row{lane};")
-                    code.line(f"x{lane} = ({vector})({Emitter(code).value(product.a)});")
-            loaded |= {f"x{lane}", f"y{v}"}
-            code.line(f"c{lane}_{v} = fma(x{lane}, y{v}, c{lane}_{v});")
+        """Surplus lanes repeat the last row. A low tile spans two panels, to keep as many sums."""
+        kernel, (width, count), k = self.kernel, self._vectors(product), product.k
+        panel = count * int(k.extent)  # vectors
+        panels = 2 if height < self.heights[0] and pitch % (2 * width * count) == 0 else 1
+        places = [first + v for first in range(0, panels * panel, panel) for v in range(count)]
+        tile = Tile(height, len(places), register_type(product.a.dtype, width), "fma")
+        lanes = [kernel.let(minimum(row, chosen.lanes - 1), "tile_lane") for row in range(height)]
+        rows = [kernel.let(chosen.rows[lane], "tile_row") for lane in lanes]
+        packed = kernel.buffer(self.packed[id(product)])
+        weights = kernel.pointer("weights", packed.as_vectors(width))
+
+        def left(row: int) -> Value:
+            value = kernel.variable("input", tile.type.wide(1))
+            with kernel.scope():
+                kernel.define(kernel.lane, lanes[row].cast(LONG), LONG)
+                kernel.define(self.work.row, rows[row], LONG)
+                value.set(Emitter(kernel).value(product.a))
+            return value
+
+        def loads() -> Iterator[Operands]:
+            with kernel.loop(k, 0, k.extent, unroll=2, type_=LONG):
+                yield Operands(left, lambda v: weights[places[v]])
+                weights.advance(count)
+
+        with kernel.count("column", INT, 0, pitch, width * len(places), "rolled") as column:
+
+            def epilogue(fragment: Fragment) -> None:
+                fragment.store(lambda row: totals + row * pitch + column)
+
+            tiled_product(kernel, tile, loads(), epilogue)
+            if panels > 1:
+                weights.advance((panels - 1) * panel)

@@ -7,198 +7,197 @@ stores are still coalesced.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from anygpu.ir.sizes import Axis, Size, ceil_div, least, same
-from anygpu.kernels.language import functions
-from anygpu.kernels.language.code import Code
-from anygpu.kernels.profile import Profile
+from anygpu.kernels.language import (
+    INT,
+    Builder,
+    Fragment,
+    Operands,
+    Tile,
+    Value,
+    all_of,
+    index,
+    register_type,
+    select,
+)
 from anygpu.kernels.schedules.gpu.packed import WIDTH, Packed, packs
 from anygpu.kernels.schedules.gpu.tilings import PADDING, Tiling
 from anygpu.kernels.schedules.shared.emit import Emitter
-from anygpu.kernels.schedules.shared.split import in_parts
+from anygpu.kernels.schedules.shared.product import tiled_product
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import Contraction, Element, effort, runs_along
 
 
-def schedule(
-    work: Contraction, title: str, profile: Profile, tiling: Tiling, length: Size | None
-) -> list[Section]:
-    """With a `length`, k is split into parts that long."""
-    if length is None:
-        return [_multiply(work, tiling, Axis("part", 1), work.k.extent, title)]
+def schedule(work: Contraction, tiling: Tiling, part: Axis, length: Size, title: str) -> Section:
+    """Each part of k has this length, and is summed on its own."""
+    kernel, m, n, k = Builder(unsigned=True), work.m.extent, work.n.extent, work.k.extent
+    items = part.extent * tiling.tiles(work) * tiling.group
+    group = _Group(kernel, work, tiling, part, items)
+    start = 0 if same(part.extent, 1) else part.expr() * length
+    back = kernel.define(Axis("back", k + 1), least(start + length, k))
 
-    def multiply(split: Contraction, part: Axis) -> Section:
-        return _multiply(split, tiling, part, length, f"{title}_part")
+    tile = Tile(4 * tiling.tall, tiling.wide, register_type(work.a.dtype, 4), "mad")
+    epilogue = group.store_vectors if packs(work.n, work.stores) else group.store_singly
+    tiled_product(kernel, tile, group.loads(start, back), epilogue)
 
-    return in_parts(work, length, multiply, title, profile)
+    total = work.batch.extent * m * n * (k + effort(work.stores))
+    lines = ceil_div(k, tiling.depth) * tiling.depth
+    multiply_adds = tiling.tiles(work) * tiling.rows * tiling.columns * lines
+    return replace(kernel.finish(title, items, total, tiling.group), multiply_adds=multiply_adds)
+
+
+class _Group:
+    """A work-group's tile of the result, in which this work-item is at (y, x)."""
+
+    def __init__(
+        self, kernel: Builder, work: Contraction, tiling: Tiling, part: Axis, items: Size
+    ) -> None:
+        self.kernel, self.work, self.tiling = kernel, work, tiling
+        vector = register_type(work.a.dtype, 4)
+        self.vectors = kernel.array("vectors", vector, tiling.local_elements // 4, "local")
+        self.scalars = kernel.pointer("scalars", self.vectors.as_vectors(1))
+        slot = kernel.slot()
+        self.slot = slot.as_axis(tiling.group).expr()
+        self.y = kernel.let(slot // tiling.across, "y")
+        self.x = kernel.let(slot % tiling.across, "x")
+        down = Axis("down", ceil_div(work.m.extent, tiling.rows))
+        across = Axis("across", ceil_div(work.n.extent, tiling.columns))
+        kernel.decode([part, work.batch, down, across], kernel.item(items) // tiling.group)
+        self.top, self.left = down.expr() * tiling.rows, across.expr() * tiling.columns
+
+    def loads(self, start: Size, back: Size) -> Iterator[Operands]:
+        kernel, work, tiling, k = self.kernel, self.work, self.tiling, self.work.k.extent
+        a = _Slab(self, "next_a", work.a, work.m, self.top, tiling.rows, 0)
+        b = _Slab(self, "next_b", work.b, work.n, self.left, tiling.columns, tiling.depth * a.pitch)
+        # The short slab comes first, so that the loop needs no test for the end of k.
+        short = None
+        if not same(k % tiling.depth, 0):
+            short = kernel.define(Axis("short_slab", k + 1), (back - start - 1) % tiling.depth + 1)
+        a.fetch(start, short)
+        b.fetch(start, short)
+        second = start + (tiling.depth if short is None else short)
+        with kernel.loop(Axis("front", k + 1), second, back + 1, tiling.depth, unroll=1) as front:
+            a.place()
+            b.place()
+            kernel.barrier()
+            with kernel.when(index(front) < back):
+                a.fetch(front)
+                b.fetch(front)
+            with kernel.count("line", INT, 0, tiling.depth, unroll="fully") as line:
+                left = [a.read(line, v * tiling.down, self.y) for v in range(tiling.tall)]
+                right = [b.read(line, v * tiling.across, self.x) for v in range(tiling.wide)]
+                yield Operands(lambda row: left[row // 4].lane(row % 4), right.__getitem__)
+            kernel.barrier()
+
+    @contextmanager
+    def _each_row(self, totals: Fragment) -> Iterator[Size]:
+        """Each iteration deals with the fragment's first row and moves the others up, so that the
+        code of the stores is written once."""
+        count = totals.tile.rows
+        with self.kernel.loop(Axis("tile_row", count), 0, count, unroll=1) as row:
+            yield row
+            totals.shift_up()
+
+    def store_vectors(self, totals: Fragment) -> None:
+        kernel, work, tiling = self.kernel, self.work, self.tiling
+        y, x = self.slot // tiling.across, self.slot % tiling.across
+        with self._each_row(totals) as row:
+            m = kernel.define(work.m, self.top + (row // 4 * tiling.down + y) * 4 + row % 4)
+            for v, total in enumerate(totals.rows[0]):
+                pack = self.left // WIDTH + v * tiling.across + x
+                is_inside = all_of(index(m) < work.m.extent, index(pack) < work.n.extent // WIDTH)
+                with kernel.when(is_inside):
+                    Packed(kernel, work.n, pack).run(work.stores, total)
+
+    def store_singly(self, totals: Fragment) -> None:
+        kernel, work, tiling, columns = self.kernel, self.work, self.tiling, self.tiling.columns
+        places = Axis("place", tiling.down * columns)
+        with self._each_row(totals) as row:
+            for v, total in enumerate(totals.rows[0]):
+                self.vectors[self.y * (columns // 4) + v * tiling.across + self.x] = total
+            kernel.barrier()
+            with kernel.loop(places, self.slot, places.extent, tiling.group, unroll=1) as place:
+                below = row // 4 * 4 * tiling.down + place // columns * 4 + row % 4
+                m = kernel.define(work.m, self.top + below)
+                n = kernel.define(work.n, self.left + place % columns)
+                with kernel.when(all_of(index(m) < work.m.extent, index(n) < work.n.extent)):
+                    Emitter(kernel).run(work.stores, kernel.let(self.scalars[place], "total"))
+            kernel.barrier()
 
 
 class _Slab:
-    """One operand's way from global memory, through registers, to its tile in local memory."""
+    """One operand's way from global memory, through registers, to its tile in local memory.
+
+    The tile covers `span` elements of the axis from `origin` on, and lies at `start`.
+    """
 
     def __init__(
-        self, name: str, element: Element, axis: Axis, k: Axis, span: int, tiling: Tiling
+        self,
+        group: _Group,
+        name: str,
+        element: Element,
+        axis: Axis,
+        origin: Size,
+        span: int,
+        start: int,
     ) -> None:
-        self.name, self.element, self.axis, self.k = name, element, axis, k
-        self.line, self.depth = span + PADDING, tiling.depth
+        tiling, k = group.tiling, group.work.k
+        self.group, self.element, self.axis, self.origin = group, element, axis, origin
+        self.start, self.pitch = start, span + PADDING
         self.along_k = runs_along(element, k) > runs_along(element, axis)
         self.width = WIDTH if packs(k if self.along_k else axis, (), element) else 1
-        self.type = functions.register_type(element.dtype, self.width)
         self.size = span * tiling.depth // self.width
-        self.partial = self.size < tiling.group  # some work-items have nothing to fetch
-        slot = Axis("slot", tiling.group).expr()
         lines, run = (span, tiling.depth) if self.along_k else (tiling.depth, span)
         run //= self.width
-        # A work-item keeps to few steps of k, since finding one in a convolution takes divisions.
+        # A work-item keeps to few values of k, since finding one in a convolution takes divisions.
         each = run if self.along_k else min(run, max(tiling.group // tiling.depth, 8))
         # Each fetch has a line of the operand, and a place on it that counts in `width`.
         self.places = [
-            (slot // each + line, slot % each + place)
+            (group.slot // each + line, group.slot % each + place)
             for line in range(0, lines, tiling.group // each)
             for place in range(0, run, each)
         ]
+        type_ = register_type(element.dtype, self.width)
+        self.fetched = [group.kernel.variable(f"{name}{i}", type_) for i in range(len(self.places))]
 
-    def fetch(self, code: Code, origin: Size, front: Size, count: Size | None = None) -> None:
-        """Positions past an edge read the last element. Steps from `count` on become 0."""
-        width, steps = self.width, self.depth if count is None else count
-        for number, (line, place) in enumerate(self.places):
-            with code.block():
+    def fetch(self, front: Size, count: Size | None = None) -> None:
+        """Positions past an edge read the last element. From `count` on, k gives zeros."""
+        kernel, k, width = self.group.kernel, self.group.work.k, self.width
+        filled = self.group.tiling.depth if count is None else count
+        for fetched, (line, place) in zip(self.fetched, self.places, strict=True):
+            with kernel.scope():
                 if self.along_k:
-                    code.define(self.axis, least(origin + line, self.axis.extent - 1))
-                    inner, depth = self.k, place * width
-                    at = front // width + least(place, steps // width - 1)
+                    kernel.define(self.axis, least(self.origin + line, self.axis.extent - 1))
+                    inner, depth = k, place * width
+                    at = front // width + least(place, filled // width - 1)
                 else:
-                    code.define(self.k, front + least(line, steps - 1))
+                    kernel.define(k, front + least(line, filled - 1))
                     inner, depth = self.axis, line
-                    at = least(origin // width + place, inner.extent // width - 1)
+                    at = least(self.origin // width + place, inner.extent // width - 1)
                 if width == 1:
-                    code.define(inner, at)
-                emitter = Emitter(code) if width == 1 else Packed(code, inner, at)
+                    kernel.define(inner, at)
+                emitter = Emitter(kernel) if width == 1 else Packed(kernel, inner, at)
                 value = emitter.value(self.element)
-                if count is not None:
-                    test = f"{code.index(depth)} < {code.index(count)}"
-                    value = f"{test} ? {value} : ({self.type})(0)"
-                code.line(f"{self.name}{number} = {value};")
+                fetched.set(value if count is None else select(index(depth) < count, value, 0))
 
-    def place(self, code: Code, start: int) -> None:
-        with code.block(f"if (slot < {self.size})" if self.partial else ""):
-            for number, (line, place) in enumerate(self.places):
-                name, width = f"{self.name}{number}", self.width
-                if not self.along_k:
-                    at = code.index((start + line * self.line) // width + place)
-                    code.line(f"{'tile' if width == 1 else 'vectors'}[{at}] = {name};")
-                    continue
-                for lane in range(width):
-                    at = code.index(start + (place * width + lane) * self.line + line)
-                    code.line(f"tile[{at}] = {name}{f'.s{lane}' * (width > 1)};")
+    def place(self) -> None:
+        group, width = self.group, self.width
+        all_have_some = self.size >= group.tiling.group
+        with group.kernel.when(all_have_some or index(group.slot) < self.size):
+            for fetched, (line, place) in zip(self.fetched, self.places, strict=True):
+                if self.along_k:
+                    for lane in range(width):
+                        at = self.start + (place * width + lane) * self.pitch + line
+                        group.scalars[at] = fetched.lane(lane)
+                else:
+                    target = group.scalars if width == 1 else group.vectors
+                    target[(self.start + line * self.pitch) // width + place] = fetched
 
-
-def _multiply(work: Contraction, tiling: Tiling, part: Axis, length: Size, title: str) -> Section:
-    code, m, n, k = Code(unsigned=True), work.m.extent, work.n.extent, work.k.extent
-    scalar, vector = (functions.register_type(work.a.dtype, width) for width in (1, 4))
-    down, across = (
-        Axis("down", ceil_div(m, tiling.rows)),
-        Axis("across", ceil_div(n, tiling.columns)),
-    )
-    items = part.extent * tiling.tiles(work) * tiling.group
-    code.line(f"__local {vector} vectors[{tiling.local_elements // 4}];")
-    code.line(f"__local {scalar} *const tile = (__local {scalar} *)vectors;")
-    code.line(
-        f"const int slot = get_local_id(0), y = slot / {tiling.across}, x = slot % {tiling.across};"
-    )
-    code.decode([part, work.batch, down, across], Axis("item", items).expr() // tiling.group)
-    top, left = down.expr() * tiling.rows, across.expr() * tiling.columns
-    start = 0 if same(part.extent, 1) else part.expr() * length
-    back = code.define(Axis("back", k + 1), least(start + length, k))
-    a = _Slab("next_a", work.a, work.m, work.k, tiling.rows, tiling)
-    b = _Slab("next_b", work.b, work.n, work.k, tiling.columns, tiling)
-    b_start = tiling.depth * a.line
-    for slab in (a, b):
-        code.line(f"{slab.type} {', '.join(f'{slab.name}{i}' for i in range(len(slab.places)))};")
-    totals = [[f"c{row}_{v}" for v in range(tiling.wide)] for row in range(4 * tiling.tall)]
-    for names in totals:
-        code.line(f"{vector} {', '.join(f'{name} = 0' for name in names)};")
-
-    # The short slab comes first, so that the loop needs no test for the end of k.
-    short = None
-    if not same(k % tiling.depth, 0):
-        short = code.define(Axis("short_slab", k + 1), (back - start - 1) % tiling.depth + 1)
-    a.fetch(code, top, start, short)
-    b.fetch(code, left, start, short)
-    code.line("#pragma unroll 1")
-    second = start + (tiling.depth if short is None else short)
-    with code.loop(Axis("front", k + 1), second, back + 1, tiling.depth) as front:
-        a.place(code, 0)
-        b.place(code, b_start)
-        code.line("barrier(CLK_LOCAL_MEM_FENCE);")
-        with code.block("if (front < back)"):
-            a.fetch(code, top, front)
-            b.fetch(code, left, front)
-        code.line("#pragma unroll")
-        with code.block(f"for (int step = 0; step < {tiling.depth}; step++)"):
-            for v in range(tiling.tall):
-                at = f"step * {a.line // 4} + {v * tiling.down} + y"
-                code.line(f"const {vector} left{v} = vectors[{at}];")
-            for v in range(tiling.wide):
-                at = f"step * {b.line // 4} + {b_start // 4 + v * tiling.across} + x"
-                code.line(f"const {vector} right{v} = vectors[{at}];")
-            # `mad`, because `fma` runs at a quarter of its rate on AMD's cards before Vega.
-            for row, names in enumerate(totals):
-                for v, name in enumerate(names):
-                    factor = f"({vector})(left{row // 4}.s{row % 4})"
-                    code.line(f"{name} = mad({factor}, right{v}, {name});")
-        code.line("barrier(CLK_LOCAL_MEM_FENCE);")
-    store = _store_vectors if packs(work.n, work.stores) else _store_singly
-    store(code, work, tiling, totals, top, left)
-    outputs = work.batch.extent * m * n
-    step = code.finish(title, items, outputs * (k + effort(work.stores)), tiling.group)
-    steps = ceil_div(k, tiling.depth) * tiling.depth
-    return replace(step, multiply_adds=tiling.tiles(work) * tiling.rows * tiling.columns * steps)
-
-
-@contextmanager
-def _rows(code: Code, totals: list[list[str]]) -> Iterator[Size]:
-    """Each turn deals with a work-item's first row and moves the others up, so that the code of
-    the stores is written once."""
-    code.line("#pragma unroll 1")
-    with code.loop(Axis("turn", len(totals)), 0, len(totals)) as turn:
-        yield turn
-        for upper, lower in itertools.pairwise(totals):
-            code.line(" ".join(f"{a} = {b};" for a, b in zip(upper, lower, strict=True)))
-
-
-def _store_vectors(
-    code: Code, work: Contraction, tiling: Tiling, totals: list[list[str]], top: Size, left: Size
-) -> None:
-    slot, m, n = Axis("slot", tiling.group).expr(), work.m.extent, work.n.extent
-    with _rows(code, totals) as turn:
-        code.define(work.m, top + (turn // 4 * tiling.down + slot // tiling.across) * 4 + turn % 4)
-        for v, name in enumerate(totals[0]):
-            pack = left // WIDTH + v * tiling.across + slot % tiling.across
-            inside = f"{code.index(pack)} < {code.index(n // WIDTH)}"
-            with code.block(f"if ({work.m.name} < {code.index(m)} && {inside})"):
-                Packed(code, work.n, pack).run(work.stores, name)
-
-
-def _store_singly(
-    code: Code, work: Contraction, tiling: Tiling, totals: list[list[str]], top: Size, left: Size
-) -> None:
-    with _rows(code, totals) as turn:
-        for v, name in enumerate(totals[0]):
-            code.line(f"vectors[y * {tiling.columns // 4} + {v * tiling.across} + x] = {name};")
-        code.line("barrier(CLK_LOCAL_MEM_FENCE);")
-        count, slot = tiling.down * tiling.columns, Axis("slot", tiling.group).expr()
-        code.line("#pragma unroll 1")
-        with code.loop(Axis("place", count), slot, count, tiling.group) as place:
-            row = turn // 4 * 4 * tiling.down + place // tiling.columns * 4 + turn % 4
-            code.define(work.m, top + row)
-            code.define(work.n, left + place % tiling.columns)
-            m, n = code.index(work.m.extent), code.index(work.n.extent)
-            with code.block(f"if ({work.m.name} < {m} && {work.n.name} < {n})"):
-                total = code.variable(functions.register_type(work.a.dtype), "tile[place]", "total")
-                Emitter(code).run(work.stores, total)
-        code.line("barrier(CLK_LOCAL_MEM_FENCE);")
+    def read(self, line: Value, block: int, own: Value) -> Value:
+        """One of the tile's vectors."""
+        at = line * (self.pitch // 4) + (self.start // 4 + block) + own
+        return self.group.kernel.let(self.group.vectors[at])

@@ -10,9 +10,8 @@ from collections.abc import Mapping, Sequence
 
 from anygpu.ir.dtypes import DType
 from anygpu.ir.sizes import Atom, Axis, Size, leaves, same, substitute
-from anygpu.kernels.language import functions
-from anygpu.kernels.language.code import Code
-from anygpu.kernels.schedules.shared.emit import Emitter
+from anygpu.kernels.language import Builder, Pointer, Value, call
+from anygpu.kernels.schedules.shared.emit import Emitter, first_lane
 from anygpu.kernels.work import Buffer, Element, Store, elements_of, stride
 
 WIDTH = 4
@@ -44,35 +43,29 @@ def packs(
     )
 
 
-class _Spelling(functions.Spelling):
-    def apply(self, name: str, operands: Sequence[str], dtype: DType) -> str:
-        if name in ("exp", "tanh"):  # the series that suit a CPU's vectors are slower here
-            return f"{name}({operands[0]})"
-        return super().apply(name, operands, dtype)
-
-
 class Packed(Emitter):
     """For the elements from `pack * WIDTH` on, along an axis for which `packs` holds."""
 
     def __init__(
-        self, code: Code, axis: Axis, pack: Size, renamed: Mapping[Atom, Size] | None = None
+        self, kernel: Builder, axis: Axis, pack: Size, renamed: Mapping[Atom, Size] | None = None
     ) -> None:
-        lane = Axis(code.variable("index", "0", "lane"), WIDTH)
-        start = code.define(Axis(f"{axis.name}_pack", axis.extent // WIDTH), pack)
+        lane = first_lane(kernel, WIDTH)
+        start = kernel.define(Axis(f"{axis.name}_pack", axis.extent // WIDTH), pack)
         moved: dict[Atom, Size] = {axis: start * WIDTH + lane.expr()}
         moved |= {old: substitute(new, moved) for old, new in (renamed or {}).items()}
-        super().__init__(code, moved, lane, WIDTH)
-        self.spelling = _Spelling(WIDTH, code.helpers)
-        code.widen(lane)
+        super().__init__(kernel, moved, lane, WIDTH)
+        kernel.widen(lane)
 
     def _streams(self, buffer: Buffer, offset: Size) -> bool:
         return False
 
-    def read(self, pointer: str, at: str) -> str:
-        return f"*(__global const {self._vector(pointer)} *)({pointer} + ({at}))"
+    def _read(self, source: Pointer, at: Value) -> Value:
+        return (source + at).as_vectors(WIDTH)[0]
 
-    def write(self, value: str, pointer: str, at: str) -> str:
-        return f"*(__global {self._vector(pointer)} *)({pointer} + ({at})) = {value};"
+    def _write(self, target: Pointer, at: Size, value: Value) -> None:
+        (target + at).as_vectors(WIDTH)[0] = value
 
-    def _vector(self, pointer: str) -> str:
-        return f"{functions.memory_type(self.code.named(pointer).dtype)}{WIDTH}"
+    def _apply(self, name: str, operands: Sequence[Value], dtype: DType) -> Value:
+        if name in ("exp", "tanh"):  # the series that suit a CPU's vectors are slower here
+            return call(name, *operands)
+        return super()._apply(name, operands, dtype)

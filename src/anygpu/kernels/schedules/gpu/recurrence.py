@@ -9,20 +9,36 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from anygpu.ir.sizes import Axis, Turn, as_factor, ceil_div, least, product, same
+from anygpu.ir.sizes import Axis, Size, Turn, as_factor, ceil_div, least, product, same
 from anygpu.kernels.kernel import Repeat, assemble
-from anygpu.kernels.language import functions
+from anygpu.kernels.language import (
+    INT,
+    Condition,
+    Fragment,
+    Operands,
+    Pointer,
+    Tile,
+    Unroll,
+    Value,
+    all_of,
+    index,
+    not_,
+    register_type,
+)
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules.gpu import map as map_family
 from anygpu.kernels.schedules.shared.emit import Emitter
+from anygpu.kernels.schedules.shared.product import tiled_product
 from anygpu.kernels.schedules.shared.recurrence import (
     Recurrence,
-    RowCode,
+    RecurrenceBuilder,
     TooLarge,
     checked,
-    pack,
-    reduce_serially,
+    packing,
 )
+from anygpu.kernels.schedules.shared.totals import reduce_serially
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import (
     Buffer,
@@ -35,7 +51,6 @@ from anygpu.kernels.work import (
     roughly_within,
 )
 
-_BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 _EFFORT_PER_LAUNCH = 1 << 28  # of one work-group: an eighth of a second on the slowest cards
 _PHASE_EFFORT = 1 << 13  # what the wait at a barrier is worth
 
@@ -74,76 +89,93 @@ class _Split:
         return _Split(columns, -(-n // columns), -(-k // depth), depth)
 
 
+class _Share(NamedTuple):
+    """What a work-item has in one round: a column, and a part of k."""
+
+    round: Value
+    part: Value
+    column: Value  # within the round
+    n: Value
+
+
+class _Product(NamedTuple):
+    work: Contraction
+    split: _Split
+    packed: Buffer  # the weights, as [round][k][column]
+    registers: Pointer | None  # the work-item's own weights, as [round][line], if they fit
+    totals: Pointer  # in local memory, as [part][lane][n]
+
+
 class _Writer:
     def __init__(self, work: Recurrence, lanes: int, profile: Profile) -> None:
         self.work, self.lanes, self.profile, self.group = work, lanes, profile, profile.group_size
         self.effort = work.effort(1 << 19, 1 << 18)
-        self.code = RowCode(work, lanes, "__local ")
-        self.slot = Axis("slot", self.group).expr()
-        self.weights: dict[int, tuple[str, Buffer, bool]] = {}  # name, packed, whether in registers
-        self._read: set[object] = set()  # local memory in use since the last barrier
-        self._written: set[object] = set()
+        self.items = ceil_div(work.rows, lanes) * self.group
+        self.kernel = kernel = RecurrenceBuilder(work, lanes, "local")
+        kernel.hold([*work.state, *work.active.temporaries, *work.idle.temporaries])
+        self.slot = kernel.slot()
+        first = kernel.item(self.items) // self.group * lanes
+        self.first = kernel.define(Axis("first", work.rows), first)
+        self.products: dict[int, _Product] = {}
+        self._read: set[Buffer] = set()  # local memory in use since the last barrier
+        self._written: set[Buffer] = set()
 
     def write(self) -> list[Section | Repeat]:
-        work, code, steps = self.work, self.code, list[Section | Repeat]()
-        items = ceil_div(work.rows, self.lanes) * self.group
-        code.hold([*work.state, *work.active.temporaries, *work.idle.temporaries])
-        code.line("const int slot = get_local_id(0);")
-        code.define(Axis("first", work.rows), Axis("item", items).expr() // self.group * self.lanes)
+        work, kernel, sections = self.work, self.kernel, list[Section | Repeat]()
         registers = self.profile.registers // 2
-        for number, phase in enumerate(work.products):
+        for phase in work.products:
             split = _Split.of(phase, self.group)
-            packed, packing = pack(phase, split.columns, self.profile)
-            steps += packing
+            packed, filling = packing(phase, split.columns)
+            sections += map_family.schedule(filling, "pack_weights", self.profile)
             needed = split.rounds * split.depth * phase.b.dtype.itemsize // 4
-            self.weights[id(phase)] = (f"weights{number}", packed, needed <= registers)
+            self.products[id(phase)] = self._prepare(phase, split, packed, needed <= registers)
             registers -= needed * (needed <= registers)
-            self._prepare(phase, split)
 
-        each_turn = self.effort * self.lanes + _PHASE_EFFORT * len(work.active.phases)
-        length = max(_EFFORT_PER_LAUNCH // max(each_turn, 1), 1)  # a body may do nothing
-        piece = Turn(f"{work.turn.name}_piece", as_factor(ceil_div(work.turn.extent, length)))
-        with code.block(f"if ({code.index(piece.expr())} == 0)"):
+        count = work.iteration.extent
+        each = self.effort * self.lanes + _PHASE_EFFORT * len(work.active.phases)
+        length = max(_EFFORT_PER_LAUNCH // max(each, 1), 1)  # a body may do nothing
+        piece = Turn(f"{work.iteration.name}_piece", as_factor(ceil_div(count, length)))
+        with kernel.when(index(piece.expr()).equals(0)):
             for start in work.start:
-                self._pointwise(start, "1")
-        with code.block("else"):
-            self._copy_state("{held} = {kept};")
+                self._pointwise(start, True)
+        with kernel.otherwise():
+            self._copy_state(restores=True)
         self._barrier()
         begin = piece.expr() * length
-        code.line("#pragma unroll 1")
-        with code.loop(work.turn, begin, least(begin + length, work.turn.extent)):
-            self._turn()
-        self._copy_state("{kept} = {held};")
-        if code.array_bytes > self.profile.local_bytes:
+        with kernel.loop(work.iteration, begin, least(begin + length, count), unroll=1):
+            self._iteration()
+        self._copy_state(restores=False)
+        if kernel.reserved_bytes > self.profile.local_bytes:
             raise TooLarge
-        total = self.effort * work.rows * least(length, work.turn.extent)
-        kernel = assemble(
-            [checked(code.finish("recurrence", items, total, self.group))], self.profile
-        )
-        return [*steps, Repeat(piece, (kernel,))]
+        total = self.effort * work.rows * least(length, count)
+        section = checked(kernel.finish("recurrence", self.items, total, self.group))
+        return [*sections, Repeat(piece, (assemble([section], self.profile),))]
 
-    def _turn(self) -> None:
-        work, code, test = self.work, self.code, "1"
+    def _iteration(self) -> None:
+        work, kernel = self.work, self.kernel
+        any_is_active: Condition = True
+        is_active: Condition = True
         if work.flag:
-            code.line("int active = 0;")
+            any_is_active = flags = kernel.variable("active", INT, 0)  # a bit for each lane
             for lane in range(self.lanes):
                 with self._lane(lane):
-                    code.line(f"active |= {Emitter(code).value(work.flag)} << {lane};")
-            test = "active >> lane & 1"
+                    flags |= Emitter(kernel).value(work.flag) << lane
+            is_active = (flags >> kernel.lane.expr()) & 1
         for phase in work.active.phases:
             if isinstance(phase, Contraction):
-                self._contract(phase, test)
+                self._contract(self.products[id(phase)], any_is_active, is_active)
             else:
                 self._order(phase)
-                self._pointwise(phase, test)
+                self._pointwise(phase, is_active)
         self._read, self._written = set(), set()  # the rest touches only the other rows
-        for phase in work.idle.phases:
-            self._order(phase)
-            self._pointwise(phase, "!(active >> lane & 1)")
+        if is_active is not True:
+            for phase in work.idle.phases:
+                self._order(phase)
+                self._pointwise(phase, not_(is_active))
         self._barrier()
 
     def _barrier(self) -> None:
-        self.code.line(_BARRIER)
+        self.kernel.barrier()
         self._read, self._written = set(), set()
 
     def _order(self, phase: Work) -> None:
@@ -155,8 +187,8 @@ class _Writer:
 
     def _access(self, roots: Sequence[Element], targets: Sequence[Buffer]) -> None:
         """Wait, if this touches local memory that others may still be using."""
-        read = {x.detail for x in elements_of(roots) if x.kind == "load"} & self.code.arrays.keys()
-        written = {*targets} & self.code.arrays.keys()
+        read = {x.detail for x in elements_of(roots) if x.kind == "load"} & self.kernel.held.keys()
+        written = {*targets} & self.kernel.held.keys()
         if read & self._written or written & self._read:
             self._barrier()
         self._read |= read
@@ -165,100 +197,114 @@ class _Writer:
     @contextmanager
     def _lane(self, lane: int) -> Iterator[None]:
         """Surplus lanes repeat the last row."""
-        with self.code.block():
-            self.code.line(f"const int lane = {lane};")
-            first = Axis("first", self.work.rows).expr()
-            self.code.define(self.work.row, least(first + lane, self.work.rows - 1))
+        kernel = self.kernel
+        with kernel.scope():
+            kernel.define(kernel.lane, lane, INT)
+            kernel.define(self.work.row, least(self.first + lane, self.work.rows - 1))
             yield
 
     @contextmanager
-    def _spread(self, axes: Sequence[Axis], test: str) -> Iterator[None]:
-        """Neighbouring work-items take neighbouring elements."""
-        code, count = self.code, self.lanes * product(axis.extent for axis in axes)
-        with code.loop(Axis("place", count), self.slot, count, self.group) as place:
-            code.decode([code.lane, *axes], place)
-            code.line("const index row = first + lane;")
-            with code.block(f"if (row < {code.index(self.work.rows)} && ({test}))"):
-                yield
+    def _spread(self, axes: Sequence[Axis], condition: Condition) -> Iterator[Size]:
+        """Over the lanes and these axes. Neighbouring work-items take neighbouring elements."""
+        kernel, count = self.kernel, self.lanes * product(axis.extent for axis in axes)
+        slot = self.slot.as_axis(self.group).expr()
+        with kernel.loop(Axis("place", count), slot, count, self.group) as place:
+            kernel.decode([kernel.lane, *axes], place)
+            row = kernel.define(self.work.row, index(self.first + kernel.lane.expr()))
+            with kernel.when(all_of(index(row) < self.work.rows, condition)):
+                yield place
 
-    def _pointwise(self, phase: Work, test: str) -> None:
+    def _pointwise(self, phase: Work, condition: Condition) -> None:
         assert isinstance(phase, (Map, Reduction))
-        with self._spread(phase.axes, test):
+        with self._spread(phase.axes, condition):
             if isinstance(phase, Reduction):
-                reduce_serially(Emitter(self.code), phase)
+                reduce_serially(Emitter(self.kernel), phase)
             else:
-                Emitter(self.code).run(phase.stores)
+                Emitter(self.kernel).run(phase.stores)
 
-    def _copy_state(self, statement: str) -> None:
-        code = self.code
+    def _copy_state(self, restores: bool) -> None:
+        """From global memory to local memory, or back."""
+        kernel, row = self.kernel, self.work.row.expr()
         for buffer in self.work.state:
-            each = self.work.width(buffer)
-            with self._spread([Axis("j", each)], "1"):
-                kept = f"{code.buffer(buffer, True)}[row * {each} + j]"
-                code.line(statement.format(held=f"{code.arrays[buffer]}[place]", kept=kept))
+            column = Axis("j", self.work.width(buffer))
+            held, kept = kernel.held[buffer], kernel.buffer(buffer, written=True)
+            with self._spread([column], True) as place:
+                at = row * column.extent + column.expr()
+                if restores:
+                    held[place] = kept[at]
+                else:
+                    kept[at] = held[place]
 
-    def _prepare(self, work: Contraction, split: _Split) -> None:
-        code, (name, packed, in_registers) = self.code, self.weights[id(work)]
-        scalar, count = (
-            functions.register_type(work.a.dtype),
-            split.parts * self.lanes * work.n.extent,
-        )
-        code.array(scalar, f"{name}_totals", count, work.a.dtype.itemsize)
-        if in_registers:
-            code.line(f"{scalar} {name}[{split.rounds}][{split.depth}];")
-            with self._shares(work, split, True), self._steps(work, split, True):
-                code.line(f"{name}[round][step] = {self._packed_weight(work, split, packed)};")
-
-    @contextmanager
-    def _shares(self, work: Contraction, split: _Split, unrolled: bool) -> Iterator[None]:
-        code = self.code
-        code.line("#pragma unroll" if unrolled else "#pragma unroll 1")
-        with code.block(f"for (int round = 0; round < {split.rounds}; round++)"):
-            code.line(f"const int part = slot / {split.columns}, column = slot % {split.columns};")
-            code.line(f"const int n = round * {split.columns} + column;")
-            with code.block(f"if (part < {split.parts} && n < {work.n.extent})"):
-                yield
+    def _prepare(self, work: Contraction, split: _Split, packed: Buffer, fits: bool) -> _Product:
+        kernel, scalar = self.kernel, register_type(work.a.dtype)
+        totals = kernel.reserve("partials", scalar, split.parts * self.lanes * work.n.extent)
+        registers = kernel.array("weights", scalar, split.rounds * split.depth) if fits else None
+        found = _Product(work, split, packed, registers, totals)
+        if registers:
+            with self._rounds(found) as share, self._lines(found, share) as line:
+                registers[share.round * split.depth + line] = self._packed_weight(found, share)
+        return found
 
     @contextmanager
-    def _steps(self, work: Contraction, split: _Split, unrolled: bool) -> Iterator[None]:
-        code, is_even = self.code, split.parts * split.depth == work.k.extent
-        code.line("#pragma unroll" if unrolled else "#pragma unroll 16")
-        with code.block(f"for (int step = 0; step < {split.depth}; step++)"):
-            code.line(f"const int k = {f'part * {split.depth} + ' * (split.parts > 1)}step;")
-            with code.block("" if is_even else f"if (k < {work.k.extent})"):
-                yield
+    def _rounds(self, product: _Product) -> Iterator[_Share]:
+        kernel, split, columns = self.kernel, product.split, product.split.columns
+        # An array stays in registers only if its subscripts become constants.
+        unroll: Unroll = "fully" if product.registers else 1
+        with kernel.count("round", INT, 0, split.rounds, unroll=unroll) as round_:
+            part = kernel.let(self.slot // columns, "part")
+            column = kernel.let(self.slot % columns, "column")
+            n = kernel.let(round_ * columns + column, "own_n")
+            with kernel.when(all_of(part < split.parts, n < product.work.n.extent)):
+                yield _Share(round_, part, column, n)
 
-    def _packed_weight(self, work: Contraction, split: _Split, packed: Buffer) -> str:
-        at = f"(round * {work.k.extent} + k) * {split.columns} + column"
-        return f"{self.code.buffer(packed)}[{at}]"
+    @contextmanager
+    def _lines(self, product: _Product, share: _Share) -> Iterator[Value]:
+        """Along the work-item's part of k."""
+        kernel, split, axis = self.kernel, product.split, product.work.k
+        unroll: Unroll = "fully" if product.registers else 16
+        with kernel.count("line", INT, 0, split.depth, unroll=unroll) as line:
+            k = kernel.define(
+                axis, share.part * split.depth + line if split.parts > 1 else line, INT
+            )
+            with kernel.when(split.parts * split.depth == axis.extent or index(k) < axis.extent):
+                yield line
 
-    def _contract(self, work: Contraction, test: str) -> None:
-        code, split, lanes = self.code, _Split.of(work, self.group), range(self.lanes)
-        name, packed, in_registers = self.weights[id(work)]
-        scalar, n = functions.register_type(work.a.dtype), work.n.extent
+    def _packed_weight(self, product: _Product, share: _Share) -> Value:
+        k = product.work.k
+        at = (share.round * k.extent + k.expr()) * product.split.columns + share.column
+        return self.kernel.buffer(product.packed)[at]
+
+    def _contract(self, product: _Product, any_is_active: Condition, is_active: Condition) -> None:
+        kernel, (work, split, _, registers, totals) = self.kernel, product
+        tile, n = Tile(self.lanes, 1, register_type(work.a.dtype), "mad"), work.n.extent
+
+        def left(lane: int) -> Value:
+            value = kernel.variable("input", tile.type)
+            with self._lane(lane):
+                value.set(Emitter(kernel).value(work.a))
+            return value
+
         self._access([work.a], [])
-        with (
-            code.block("if (active)" if self.work.flag else ""),
-            self._shares(work, split, in_registers),
-        ):
-            code.line(f"{scalar} {', '.join(f'total{lane} = 0' for lane in lanes)};")
-            with self._steps(work, split, in_registers):
-                weight = (
-                    f"{name}[round][step]"
-                    if in_registers
-                    else self._packed_weight(work, split, packed)
+        with kernel.when(any_is_active), self._rounds(product) as share:
+
+            def loads() -> Iterator[Operands]:
+                with self._lines(product, share) as line:
+                    if registers:
+                        weight = registers[share.round * split.depth + line]
+                    else:
+                        weight = self._packed_weight(product, share)
+                    yield Operands(left, lambda _: weight)
+
+            def epilogue(fragment: Fragment) -> None:
+                fragment.store(
+                    lambda lane: totals + ((share.part * self.lanes + lane) * n + share.n)
                 )
-                code.line(f"const {scalar} weight = {weight};")
-                for lane in lanes:
-                    with self._lane(lane):
-                        given = Emitter(code).value(work.a)
-                        code.line(f"total{lane} = mad({given}, weight, total{lane});")
-            for lane in lanes:
-                code.line(f"{name}_totals[(part * {self.lanes} + {lane}) * {n} + n] = total{lane};")
+
+            tiled_product(kernel, tile, loads(), epilogue)
         self._barrier()
         self._order(Map((work.n,), work.stores))
-        with self._spread([work.n], test):
-            parts = (
-                f"{name}_totals[{part * self.lanes * n} + place]" for part in range(split.parts)
-            )
-            Emitter(code).run(work.stores, code.variable(scalar, " + ".join(parts), "total"))
+        with self._spread([work.n], is_active) as place:
+            total = kernel.variable("total", tile.type, totals[place])
+            for part in range(1, split.parts):
+                total += totals[place + part * self.lanes * n]
+            Emitter(kernel).run(work.stores, total)

@@ -83,7 +83,7 @@ def _fitted(tiling: Tiling, work: Contraction, profile: Profile) -> Tiling:
 
 
 def _deepened(tiling: Tiling, work: Contraction, profile: Profile) -> Tiling:
-    """Finding a step of k among a convolution's windows takes divisions, once for each slab."""
+    """Finding a value of k among a convolution's windows takes divisions, once for each slab."""
     deep = replace(tiling, depth=DEEPEST)
     is_short_of_work = tiling.tall * tiling.wide == 1 and not is_affine(work.a, work.k)
     is_long = hint(work.k.extent) >= 16 * DEEPEST
@@ -141,9 +141,9 @@ def cost(work: Contraction, tiling: Tiling, parts: int, profile: Profile) -> flo
     reading = 0.3 * (1 / tiling.tall + 1 / tiling.wide)  # from local memory
     fetching = 8 * (1 / tiling.rows + 1 / tiling.columns)
     waiting = 0.4 / each**2  # at barriers, while no other group has the unit
-    steps = -(-length // tiling.depth) * tiling.depth * (1 + reading + fetching + waiting)
+    lines = -(-length // tiling.depth) * tiling.depth * (1 + reading + fetching + waiting)
     adding = _PER_LAUNCH + _PER_PARTIAL * parts * results / profile.compute_units
-    return each * tiling.rows * tiling.columns * (steps + _PER_RESULT) + adding * (parts > 1)
+    return each * tiling.rows * tiling.columns * (lines + _PER_RESULT) + adding * (parts > 1)
 
 
 def every(work: Contraction, profile: Profile) -> Iterator[Tiling]:

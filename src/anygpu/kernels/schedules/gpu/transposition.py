@@ -6,8 +6,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anygpu.ir.sizes import Atom, Axis, Size, ceil_div, hint, least, product
-from anygpu.kernels.language import functions
-from anygpu.kernels.language.code import Code
+from anygpu.kernels.language import Builder, all_of, index, register_type
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.section import Section
@@ -44,31 +43,31 @@ def _write(
     side: int,
     title: str,
 ) -> Section:
-    code, inner, group = Code(), axes[-1], side * side
+    kernel, inner, group = Builder(), axes[-1], side * side
     down, across = (Axis(f"{x.name}square", ceil_div(x.extent, side)) for x in (other, inner))
     outer = [*(x for x in axes[:-1] if x is not other), down, across]
     items = product(x.extent for x in outer) * group
-    item = Axis("item", items).expr()
-    for k, load in enumerate(crossing):  # the odd width spreads a column over the banks
-        code.line(f"__local {functions.register_type(load.dtype)} square{k}[{side}][{side + 1}];")
-    code.decode(outer, item // group)
-    y = code.define(Axis("y", side), item // side % side)
-    x = code.define(Axis("x", side), item % side)
-    with code.block():
-        code.define(other, least(down.expr() * side + x, other.extent - 1))
-        code.define(inner, least(across.expr() * side + y, inner.extent - 1))
-        emitter = Emitter(code, renamed)
-        for k, load in enumerate(crossing):
-            code.line(f"square{k}[y][x] = {emitter.value(load)};")
-    code.line("barrier(CLK_LOCAL_MEM_FENCE);")
-    code.define(other, down.expr() * side + y)
-    code.define(inner, across.expr() * side + x)
-    inside = " && ".join(f"{axis.name} < {code.index(axis.extent)}" for axis in (other, inner))
-    with code.block(f"if ({inside})"):
-        emitter = Emitter(code, renamed)
-        for k, load in enumerate(crossing):
-            c_type = functions.register_type(load.dtype)
-            emitter.provide(load, code.variable(c_type, f"square{k}[x][y]"))
+    item, line = kernel.item(items), side + 1  # the odd length spreads a column over the banks
+    squares = {
+        load: kernel.array("square", register_type(load.dtype), side * line, "local")
+        for load in crossing
+    }
+    kernel.decode(outer, item // group)
+    y = kernel.define(Axis("y", side), item // side % side)
+    x = kernel.define(Axis("x", side), item % side)
+    with kernel.scope():
+        kernel.define(other, least(down.expr() * side + x, other.extent - 1))
+        kernel.define(inner, least(across.expr() * side + y, inner.extent - 1))
+        emitter = Emitter(kernel, renamed)
+        for load, square in squares.items():
+            (square + y * line)[x] = emitter.value(load)
+    kernel.barrier()
+    row = kernel.define(other, down.expr() * side + y)
+    column = kernel.define(inner, across.expr() * side + x)
+    with kernel.when(all_of(index(row) < other.extent, index(column) < inner.extent)):
+        emitter = Emitter(kernel, renamed)
+        for load, square in squares.items():
+            emitter.provide(load, kernel.let((square + x * line)[y]))
         emitter.run(work.stores)
     total = product(axis.extent for axis in axes) * effort(work.stores)
-    return code.finish(title, items, total, group)
+    return kernel.finish(title, items, total, group)

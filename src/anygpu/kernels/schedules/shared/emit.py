@@ -2,207 +2,166 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from anygpu.ir.dtypes import INT64, DType, computed_in
+from anygpu.ir.dtypes import DType
 from anygpu.ir.sizes import Atom, Axis, Size, leaves, same, substitute
-from anygpu.kernels.language import functions
-from anygpu.kernels.language.code import Code
-from anygpu.kernels.language.functions import Spelling
-from anygpu.kernels.profile import Profile
+from anygpu.kernels.language import (
+    INDEX,
+    LONG,
+    Builder,
+    Name,
+    Pointer,
+    Value,
+    call,
+    functions,
+    index,
+    index_over,
+    lane_numbers,
+)
 from anygpu.kernels.work import Buffer, Element, Lookup, Store, elements_of, stride
 
 
 class Emitter:
-    """Statements for one C scope. What does not vary along `axis` stays scalar."""
+    """Statements for one scope. What does not vary along `axis` stays scalar."""
 
     def __init__(
         self,
-        code: Code,
+        kernel: Builder,
         renamed: Mapping[Atom, Size] | None = None,
         axis: Axis | None = None,
         width: int = 1,
     ) -> None:
-        self.code, self.renamed, self.width = code, renamed or {}, width
+        self.kernel, self.renamed, self.width = kernel, renamed or {}, width
         self.axis = axis if width > 1 else None
-        self.spelling = Spelling(width, code.helpers)
-        self._scalar = Spelling(1, code.helpers)
-        self._names: dict[Element, str] = {}
-        self._vectors: set[Element] = set()
-        self._totals: Sequence[str] = ()
+        self._values: dict[Element, Value] = {}
+        self._totals: Sequence[Value] = ()
 
-    def value(self, element: Element) -> str:
+    def value(self, element: Element) -> Value:
         """The element at the emitter's full width."""
-        for needed in elements_of([element], self._names):
-            self._names[needed] = self._compute(needed)
-        return self._wide(element)
+        for needed in elements_of([element], self._values):
+            self._values[needed] = self._compute(needed)
+        return self._at_width(element, self.width)
 
-    def provide(self, element: Element, name: str) -> None:
+    def provide(self, element: Element, value: Name) -> None:
         """A scalar that is at hand already."""
-        self._names[element] = name
+        self._values[element] = value
 
-    def run(self, stores: Sequence[Store], *totals: str) -> None:
+    def run(self, stores: Sequence[Store], *totals: Value) -> None:
         """The totals are at full width. Every load comes first, since a store may be in place."""
         self._totals = totals
         values = [self.value(store.element) for store in stores]
-        loaded = {x.detail for x in self._names if x.kind == "load"}
+        loaded = {x.detail for x in self._values if x.kind == "load"}
         for store, value in zip(stores, values, strict=True):
-            dtype, offset = store.buffer.dtype, substitute(store.offset, self.renamed)
-            buffer, offset = self.code.address(store.buffer, offset, written=True)
-            raw = self.spelling.to_memory(value, dtype)
+            offset = substitute(store.offset, self.renamed)
+            target, offset = self.kernel.address(store.buffer, offset, written=True)
+            raw = functions.to_memory(value, store.buffer.dtype)
             if store.buffer not in loaded and self._streams(store.buffer, offset):
-                vector = f"{functions.memory_type(dtype)}{self.width}"
-                self.code.line(
-                    f"STREAM({raw}, (__global {vector} *)({buffer} + ({self._index(offset)})));"
-                )
-                continue
-            if self.width == 1 or self._is_contiguous(offset):
-                self.code.line(self.write(raw, buffer, self._index(offset)))
-                continue
-            lanes = self.code.variable(f"{functions.memory_type(dtype)}{self.width}", raw)
-            at = self._lane_offsets(offset)
-            for lane in range(self.width):
-                self.code.line(f"{buffer}[{at}.s{lane:x}] = {lanes}.s{lane:x};")
+                target.stream(offset, raw)
+            elif self.width == 1 or self._is_contiguous(offset):
+                self._write(target, offset, raw)
+            else:
+                lanes, at = self.kernel.let(raw), self._lane_offsets(offset)
+                for lane in range(self.width):
+                    target[at.lane(lane)] = lanes.lane(lane)
 
     def _streams(self, buffer: Buffer, offset: Size) -> bool:
         """Whole, aligned vectors of a result that no cache could keep need not be read first."""
         if (
             self.axis is None
             or buffer.dtype.itemsize * self.width < 32
-            or not self.code.streams(buffer)
+            or not self.kernel.streams(buffer)
         ):
             return False
         return self._is_contiguous(offset) and same((offset - self.axis.expr()) % self.width, 0)
 
-    def read(self, pointer: str, at: str) -> str:
-        return (
-            f"{pointer}[{at}]" if self.width == 1 else f"vload{self.width}(0, {pointer} + ({at}))"
-        )
+    def _read(self, source: Pointer, at: Value) -> Value:
+        return source.load(at, self.width)
 
-    def write(self, value: str, pointer: str, at: str) -> str:
-        if self.width == 1:
-            return f"{pointer}[{at}] = {value};"
-        return f"vstore{self.width}({value}, 0, {pointer} + ({at}));"
+    def _write(self, target: Pointer, at: Size, value: Value) -> None:
+        target.store(at, value)
 
-    def _wide(self, element: Element) -> str:
-        name = self._names[element]
-        return name if element in self._vectors else self.spelling.splat(name, element.dtype)
+    def _apply(self, name: str, operands: Sequence[Value], dtype: DType) -> Value:
+        return functions.apply(name, operands, dtype)
 
-    def _compute(self, element: Element) -> str:
+    def _at_width(self, element: Element, width: int) -> Value:
+        value = self._values[element]
+        return value if value.type.width == width else functions.splat(value, element.dtype, width)
+
+    def _is_vector(self, element: Element) -> bool:
+        return self._values[element].type.width > 1
+
+    def _compute(self, element: Element) -> Value:
         if element.kind == "constant":
             return functions.constant(element.detail, element.dtype)
-        offset = substitute(element.offset, self.renamed)
-        is_vector = self.width > 1 and (
-            element.kind == "total"
-            or self.axis in [*leaves(offset)]
-            or any(operand in self._vectors for operand in element.operands)
-        )
-        if is_vector:
-            self._vectors.add(element)
-        spelling = self.spelling if is_vector else self._scalar
-        operands = [self._wide(x) if is_vector else self._names[x] for x in element.operands]
+        if element.kind == "total":
+            return self._totals[element.detail or 0]
+        operands = [self._values[x] for x in element.operands]
+        width = max([x.type.width for x in operands], default=1) if self.width > 1 else 1
+        if element.kind in ("position", "load"):
+            offset = substitute(element.offset, self.renamed)
+            if self.axis is not None and self.axis in leaves(offset):
+                width = self.width
+        elif width > 1:
+            operands = [self._at_width(x, width) for x in element.operands]
         match element.kind:
-            case "total":
-                return self._totals[element.detail or 0]
             case "position":
-                self.code.reach(offset)
-                text = self._position(offset, spelling)
+                value = self._position(offset, width)
             case "load":
-                text = spelling.from_memory(self._load(element, offset, is_vector), element.dtype)
+                value = functions.from_memory(self._load(element, offset, width), element.dtype)
             case "apply":
-                text = spelling.apply(element.detail, operands, element.operands[-1].dtype)
+                value = self._apply(element.detail, operands, element.operands[-1].dtype)
             case "cast":
-                text = spelling.cast(operands[0], element.operands[0].dtype, element.dtype)
+                value = functions.cast(operands[0], element.operands[0].dtype, element.dtype)
             case "bitcast":
-                text = spelling.bitcast(operands[0], element.operands[0].dtype, element.dtype)
-        return self.code.variable(spelling.type(element.dtype), text)
+                value = functions.bitcast(operands[0], element.operands[0].dtype, element.dtype)
+        return self.kernel.let(value)
 
-    def _load(self, element: Element, offset: Size, is_vector: bool) -> str:
-        buffer, offset = self.code.address(element.detail, offset)
-        if not is_vector:
-            return f"{buffer}[{self._index(offset)}]"
-        if self._is_contiguous(offset):
-            return self.read(buffer, self._index(offset))
-        at = self._lane_offsets(offset)
-        lanes = ", ".join(f"{buffer}[{at}.s{lane:x}]" for lane in range(self.width))
-        return f"({functions.memory_type(element.dtype)}{self.width})({lanes})"
+    def _load(self, element: Element, offset: Size, width: int) -> Value:
+        source, offset = self.kernel.address(element.detail, offset)
+        if width > 1 and not self._is_contiguous(offset):
+            return source.gather(self._lane_offsets(offset))
+        at = index_over(offset, self._lookups(offset), INDEX) if element.operands else index(offset)
+        return source[at] if width == 1 else self._read(source, at)
 
     def _is_contiguous(self, offset: Size) -> bool:
         assert self.axis is not None
         step = stride(offset, self.axis)
-        gathers = any(isinstance(x, Lookup) and x.element in self._vectors for x in leaves(offset))
+        gathers = any(isinstance(x, Lookup) and self._is_vector(x.element) for x in leaves(offset))
         return step is not None and same(step, 1) and not gathers
 
-    def _index(self, offset: Size) -> str:
-        return self.code.index(offset, self._axis_name)
+    def _lookups(self, offset: Size) -> dict[Axis, Value]:
+        found: dict[Axis, Value] = {}
+        for axis in leaves(offset):
+            if isinstance(axis, Lookup):
+                given = self._values[axis.element]
+                last = index(axis.extent - 1).cast(LONG).splat(given.type.width)
+                found[axis] = call("clamp", given, 0, last).convert(INDEX)
+        return found
 
-    def _axis_name(self, axis: Axis) -> str:
-        if not isinstance(axis, Lookup):
-            return axis.name
-        width = self.width if axis.element in self._vectors else 1
-        wide, last = functions.register_type(INT64, width), self.code.index(axis.extent - 1)
-        clamped = f"clamp({self._names[axis.element]}, ({wide})(0), ({wide})({last}))"
-        return f"to_index({functions.suffix(width)}, {clamped})"
+    def _in_lanes(self, offset: Size) -> dict[Axis, Value]:
+        """The axes of an offset that come from data or differ between the lanes."""
+        found = self._lookups(offset)
+        if self.axis is not None:
+            first = index(self.axis.expr()).splat(self.width)
+            found[self.axis] = first + lane_numbers(first.type)
+        return found
 
-    def _lanes(self, axis: Axis) -> str:
-        if axis != self.axis:
-            return self._axis_name(axis)
-        return f"({axis.name} + (indices({self.width}))({', '.join(map(str, range(self.width)))}))"
+    def _lane_offsets(self, offset: Size) -> Value:
+        offsets = index_over(offset, self._in_lanes(offset), INDEX.wide(self.width))
+        return self.kernel.let(offsets, "offsets")
 
-    def _lane_offsets(self, offset: Size) -> str:
-        vector = f"indices({self.width})"
-        return self.code.variable(vector, self.code.index(offset, self._lanes, vector), "at")
-
-    def _position(self, offset: Size, spelling: Spelling) -> str:
+    def _position(self, offset: Size, width: int) -> Value:
         """In 64 bits: unlike an offset, the value of a position is not bounded by a buffer."""
-        wide = spelling.type(INT64)
-        return self.code.index(
-            offset,
-            lambda axis: f"convert_{wide}((indices({spelling.suffix}))({self._lanes(axis)}))",
-            wide,
-        )
+        self.kernel.reach(offset)
+        in_lanes, axes = self._in_lanes(offset), dict[Axis, Value]()
+        for axis in leaves(offset):
+            if isinstance(axis, Axis):
+                own = in_lanes[axis] if axis in in_lanes else index(axis.expr())
+                axes[axis] = (own if own.type.width == width else own.splat(width)).convert(LONG)
+        return index_over(offset, axes, LONG.wide(width))
 
 
-def aligned(
-    code: Code, renamed: Mapping[Atom, Size], axis: Axis, chunk: Size, width: int
-) -> Emitter:
-    """For the vector at `chunk * width`. Knowing that start, remainders often stay contiguous."""
-    lane = Axis(code.variable("index", "0", "lane"), width)
-    return Emitter(code, {**renamed, axis: chunk * width + lane.expr()}, lane, width)
-
-
-def prefetch(code: Code, element: Element, at: Mapping[Atom, Size]) -> None:
-    """For reads that jump further than a CPU's own prefetcher follows."""
-    for load in elements_of([element]):
-        if load.kind == "load" and not load.operands:
-            offset = code.index(substitute(load.offset, at))
-            code.line(f"PREFETCH({code.buffer(load.detail)} + ({offset}));")
-
-
-def vector_width(profile: Profile, extent: Size, dtype: DType | None = None) -> int:
-    """The widest CPU vector that an axis fills."""
-    width = profile.simd_width // (2 if dtype and computed_in(dtype).itemsize == 8 else 1)
-    while isinstance(extent, int) and width > extent:
-        width //= 2
-    return width
-
-
-def sweep(
-    code: Code,
-    renamed: Mapping[Atom, Size],
-    axis: Axis,
-    bounds: tuple[Size, Size],
-    width: int,
-    body: Callable[[Emitter], None],
-) -> None:
-    """Run `body` along an axis: in vectors, then singly. The start is a multiple of the width."""
-    name = axis.name
-    with code.block():
-        code.line(f"index {name} = {code.index(bounds[0])};")
-        code.line(f"const index {name}end = {code.index(bounds[1])};")
-        with code.block(f"for (; {name} + {width} <= {name}end; {name} += {width})"):
-            body(Emitter(code, renamed, axis, width))
-        if not same(axis.extent % width, 0):
-            code.line("ROLLED")
-            with code.block(f"for (; {name} < {name}end; {name}++)"):
-                body(Emitter(code, renamed))
+def first_lane(kernel: Builder, width: int) -> Axis:
+    """The axis across a vector's lanes. An access needs only its start, so it is defined as 0."""
+    return kernel.let(index(0), "first_lane").as_axis(width)

@@ -6,18 +6,15 @@ from collections.abc import Sequence
 
 from anygpu.ir.dtypes import DType
 from anygpu.kernels.profile import Profile
-from anygpu.kernels.schedules import map as map_family
-from anygpu.kernels.section import Section
 from anygpu.kernels.work import Element, Map, Mix, Store
 
 
-def schedule(work: Mix, title: str, profile: Profile) -> list[Section]:
+def as_map(work: Mix, profile: Profile) -> Map:
     """It is a map that stores a whole tile at each position."""
     columns = [_apply(work.matrix, line, profile) for line in zip(*work.tile, strict=True)]
     results = [x for line in zip(*columns, strict=True) for x in _apply(work.matrix, line, profile)]
     stores = (Store(work.target, at, x) for at, x in zip(work.offsets, results, strict=True))
-    # The tile's lines lie far apart and evict each other, so a CPU uses each of them whole.
-    return map_family.schedule(Map(work.axes, tuple(stores)), title, profile, widest=16)
+    return Map(work.axes, tuple(stores))
 
 
 def _apply(
@@ -27,7 +24,9 @@ def _apply(
     known: dict[tuple[object, ...], Element] = {}
 
     def call(name: str, *operands: Element) -> Element:
-        return known.setdefault((name, *operands), Element("apply", line[0].dtype, operands, name))
+        if (key := (name, *operands)) not in known:
+            known[key] = Element("apply", line[0].dtype, operands, name)
+        return known[key]
 
     def total(terms: Sequence[tuple[float, Element]]) -> Element:
         (weight, x), *rest = sorted(terms, key=lambda term: term[0] != 1)

@@ -1,0 +1,45 @@
+"""Which schedule each family of work gets on a device."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules import choices, reduce
+from anygpu.kernels.schedules.cpu import map as cpu_map
+from anygpu.kernels.schedules.cpu import rows as cpu_rows
+from anygpu.kernels.schedules.cpu import scan as cpu_scan
+from anygpu.kernels.schedules.cpu import scatter as cpu_scatter
+from anygpu.kernels.schedules.cpu import sort as cpu_sort
+from anygpu.kernels.schedules.gpu import map as gpu_map
+from anygpu.kernels.schedules.gpu import rows as gpu_rows
+from anygpu.kernels.schedules.gpu import scan as gpu_scan
+from anygpu.kernels.schedules.gpu import scatter as gpu_scatter
+from anygpu.kernels.schedules.gpu import sort as gpu_sort
+from anygpu.kernels.schedules.shared import mix
+from anygpu.kernels.schedules.shared.rows import Rows
+from anygpu.kernels.section import Section
+from anygpu.kernels.work import Contraction, Map, Mix, Reduction, Scan, Scatter, Sort, Work
+
+
+def schedule(work: Work | Rows, title: str, profile: Profile) -> list[Section]:
+    is_gpu = profile.is_gpu
+    match work:
+        case Map():
+            return (gpu_map.schedule if is_gpu else cpu_map.schedule)(work, title, profile)
+        case Reduction():
+            return reduce.schedule(work, title, profile)
+        case Rows():
+            return (gpu_rows.schedule if is_gpu else cpu_rows.schedule)(work, title, profile)
+        case Contraction():
+            return choices.schedule(work, title, profile)
+        case Mix():
+            # The tile's lines lie far apart and evict each other, so a CPU uses each of them whole.
+            wide = profile if is_gpu else replace(profile, simd_width=16)
+            return schedule(mix.as_map(work, profile), title, wide)
+        case Scatter():
+            return (gpu_scatter.schedule if is_gpu else cpu_scatter.schedule)(work, title, profile)
+        case Scan():
+            return (gpu_scan.schedule if is_gpu else cpu_scan.schedule)(work, title, profile)
+        case Sort():
+            return (gpu_sort.schedule if is_gpu else cpu_sort.schedule)(work, title, profile)
