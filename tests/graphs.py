@@ -10,7 +10,7 @@ import numpy as np
 
 from anygpu.ir import compose
 from anygpu.ir.graph import Graph
-from anygpu.ir.sizes import Scope
+from anygpu.ir.symbolic.sizes import Scope
 from anygpu.runtime import standalone
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from anygpu.compiler import chains
 from anygpu.compiler.program import compile_graph
-from anygpu.ir.sizes import Scope
+from anygpu.ir.symbolic.sizes import Scope
 from anygpu.kernels import kernel
 from anygpu.kernels.profile import PROFILES, plainer
 from anygpu.runtime.device import Device

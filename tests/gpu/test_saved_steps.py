@@ -10,7 +10,7 @@ import pytest
 
 from anygpu.cli.main import main
 from anygpu.ir import evaluate
-from anygpu.ir.sizes import Scope
+from anygpu.ir.symbolic.sizes import Scope
 from anygpu.kernels.language import functions
 from anygpu.runtime import step_file
 from anygpu.runtime.selftest.checks import CHECKS

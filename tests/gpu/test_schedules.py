@@ -12,7 +12,7 @@ from graphs import assert_same, computed, graph_of, whole
 
 from anygpu.compiler.program import compile_graph
 from anygpu.ir import compose
-from anygpu.ir.sizes import Scope
+from anygpu.ir.symbolic.sizes import Scope
 from anygpu.kernels.profile import PROFILES, plainer
 from anygpu.kernels.schedules.gpu import tilings
 from anygpu.runtime import builds, preparing, standalone

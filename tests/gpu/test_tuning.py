@@ -13,7 +13,7 @@ from graphs import graph_of
 from anygpu.cli.main import main
 from anygpu.compiler.program import compile_graph
 from anygpu.ir import compose
-from anygpu.ir.sizes import Scope
+from anygpu.ir.symbolic.sizes import Scope
 from anygpu.kernels.profile import PROFILES
 from anygpu.kernels.schedules import choices
 from anygpu.runtime import preparing, standalone, step_file, tuning

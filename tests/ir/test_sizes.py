@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from anygpu.ir.ranges import fits, magnitudes, wrapped
-from anygpu.ir.sizes import (
+from anygpu.ir.symbolic.ranges import fits, magnitudes, wrapped
+from anygpu.ir.symbolic.sizes import (
     Axis,
     Scope,
     Undecided,
@@ -22,7 +22,7 @@ from anygpu.ir.sizes import (
     same,
     substitute,
 )
-from anygpu.ir.valuation import Valuation
+from anygpu.ir.symbolic.valuation import Valuation
 
 COMPARISONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
 SYMBOLS = ["s0", "s1"]

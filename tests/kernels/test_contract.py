@@ -9,7 +9,7 @@ from graphs import assert_same, computed, graph_of, whole
 from anygpu.compiler.program import compile_graph
 from anygpu.ir import compose
 from anygpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT64
-from anygpu.ir.sizes import Scope
+from anygpu.ir.symbolic.sizes import Scope
 from anygpu.runtime import standalone
 
 # Batch, m, k, n, and the operands that are stored transposed.

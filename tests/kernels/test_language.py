@@ -13,7 +13,7 @@ from graphs import assert_same, computed, graph_of, whole
 
 from anygpu.compiler.program import compile_graph
 from anygpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32
-from anygpu.ir.sizes import Axis
+from anygpu.ir.symbolic.sizes import Axis
 from anygpu.kernels import schedules
 from anygpu.kernels.language import (
     FLOAT,

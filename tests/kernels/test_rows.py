@@ -9,7 +9,7 @@ from graphs import assert_same, computed, graph_of, whole
 from anygpu.compiler.program import compile_graph
 from anygpu.ir.compose import exp, iota, where
 from anygpu.ir.graph import Graph
-from anygpu.ir.sizes import Scope
+from anygpu.ir.symbolic.sizes import Scope
 from anygpu.ir.value import apply
 from anygpu.runtime import standalone
 

@@ -9,7 +9,7 @@ from graphs import assert_same, computed, graph_of, whole
 from anygpu.ir.compose import full
 from anygpu.ir.dtypes import FLOAT16, INT32
 from anygpu.ir.graph import Op
-from anygpu.ir.ordering import running
+from anygpu.ir.library.ordering import running
 
 CASES = {
     "short rows": ((301, 7), 1),

@@ -11,7 +11,7 @@ from anygpu.analysis.errors import AnalysisError
 from anygpu.compiler.program import compile_graph
 from anygpu.ir.compose import scatter
 from anygpu.ir.graph import Graph
-from anygpu.ir.sizes import Scope, hint
+from anygpu.ir.symbolic.sizes import Scope, hint
 from anygpu.kernels.profile import PROFILES
 from anygpu.runtime import standalone
 

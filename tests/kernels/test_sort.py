@@ -7,7 +7,7 @@ import pytest
 from graphs import assert_same, computed, whole
 
 from anygpu.ir.dtypes import FLOAT16
-from anygpu.ir.ordering import argsort, numbered, placed, search
+from anygpu.ir.library.ordering import argsort, numbered, placed, search
 
 schedules = pytest.mark.parametrize("profile", ["cpu16", "gfx803", "minimal"])
 sizes = pytest.mark.parametrize("symbolic", [False, True], ids=["concrete", "symbolic"])

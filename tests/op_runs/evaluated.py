@@ -11,13 +11,13 @@ import tensorflow as tf
 from op_table.row import Var
 
 from anygpu.ir import checks
-from anygpu.ir.complex import bits_of
 from anygpu.ir.compose import literal, parameter
 from anygpu.ir.dtypes import UINT64
 from anygpu.ir.evaluate import evaluate
 from anygpu.ir.functions import NoReference
 from anygpu.ir.graph import Op, in_order
-from anygpu.ir.sizes import Scope, hint
+from anygpu.ir.library.complex import bits_of
+from anygpu.ir.symbolic.sizes import Scope, hint
 from anygpu.tensorflow.data_sizes import answering, by_evaluating
 from anygpu.tensorflow.lower import draws_random, input_kinds, lower, obstacle
 from anygpu.tensorflow.nodes import Operation

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 from against_cpu import noise
 
-from anygpu.ir import winograd
+from anygpu.ir.library import winograd
 
 
 def by_taps(x, w, strides, dilations, padding):

@@ -14,8 +14,8 @@ from anygpu.ir import checks
 from anygpu.ir.compose import parameter
 from anygpu.ir.dtypes import FLOAT32, INT32
 from anygpu.ir.graph import in_order
-from anygpu.ir.sizes import Scope
-from anygpu.ir.valuation import Valuation
+from anygpu.ir.symbolic.sizes import Scope
+from anygpu.ir.symbolic.valuation import Valuation
 from anygpu.runtime.counters import counters
 from anygpu.tensorflow import rewrite
 from anygpu.tensorflow.lowerings.cudnn import backward_v3, forward_v3

@@ -13,8 +13,8 @@ from op_table.complex_numbers import COMPLEX_ROWS
 from anygpu.ir import checks
 from anygpu.ir.compose import parameter
 from anygpu.ir.graph import Invalid
-from anygpu.ir.sizes import Scope
-from anygpu.ir.valuation import Valuation
+from anygpu.ir.symbolic.sizes import Scope
+from anygpu.ir.symbolic.valuation import Valuation
 from anygpu.tensorflow.lower import lower, obstacle
 from anygpu.tensorflow.nodes import Operation, source_of
 from anygpu.tensorflow.registry import COMPLEX_LOWERINGS, LOWERINGS, Variable

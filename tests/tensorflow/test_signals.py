@@ -7,10 +7,10 @@ import pytest
 import tensorflow as tf
 from against_cpu import assert_as_on_the_cpu, noise, with_gradients
 
-from anygpu.ir import fourier
 from anygpu.ir.compose import parameter
 from anygpu.ir.dtypes import FLOAT32
 from anygpu.ir.evaluate import evaluate
+from anygpu.ir.library import fourier
 
 GPU = "/GPU:1"
 slow = pytest.mark.slow

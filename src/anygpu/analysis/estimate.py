@@ -15,7 +15,7 @@ from anygpu.analysis.offline import Report
 from anygpu.analysis.traffic import Traffic
 from anygpu.compiler import memory
 from anygpu.compiler.program import Program
-from anygpu.ir.sizes import hint
+from anygpu.ir.symbolic.sizes import hint
 from anygpu.kernels.kernel import Kernel, Launches, Repeat
 
 

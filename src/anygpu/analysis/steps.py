@@ -12,7 +12,7 @@ from anygpu.analysis.errors import AnalysisError
 from anygpu.ir import evaluate
 from anygpu.ir.dtypes import FLOAT64, FLOATS, HALVES, Array
 from anygpu.ir.graph import Graph
-from anygpu.ir.sizes import hint
+from anygpu.ir.symbolic.sizes import hint
 from anygpu.runtime import preparing, standalone, timing
 from anygpu.runtime.binding import Slot
 from anygpu.runtime.device import Device

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from anygpu.ir.sizes import Atom, Axis, Size, Symbol, fold, hint, leaves
+from anygpu.ir.symbolic.sizes import Atom, Axis, Size, Symbol, fold, hint, leaves
 from anygpu.kernels.kernel import Kernel
 from anygpu.kernels.section import Access, Binding, Section
 from anygpu.kernels.work import Buffer

@@ -21,7 +21,7 @@ from anygpu.cli.common import best_device, print_table
 from anygpu.cli.main import CommandError, positive
 from anygpu.cli.step import read
 from anygpu.compiler.program import compile_graph
-from anygpu.ir.sizes import Scope, hint
+from anygpu.ir.symbolic.sizes import Scope, hint
 from anygpu.kernels.schedules import choices
 from anygpu.kernels.section import Tunable
 from anygpu.messages import counted, say

@@ -17,7 +17,7 @@ from anygpu.compiler.passes.thin_products import expand_thin_products
 from anygpu.ir.graph import Op, ResultNode
 from anygpu.ir.loops import LoopNode
 from anygpu.ir.origins import origins_of
-from anygpu.ir.positions import axes, ravel
+from anygpu.ir.symbolic.positions import axes, ravel
 from anygpu.kernels.kernel import ARGUMENT_BYTES, Launches, Repeat, argument_bytes
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules import families

@@ -19,7 +19,7 @@ from anygpu.compiler.passes.summed_products import join_summed_products
 from anygpu.compiler.passes.thin_products import expand_thin_products
 from anygpu.ir.graph import Graph, LiteralNode
 from anygpu.ir.loops import has_loops
-from anygpu.ir.sizes import Expr
+from anygpu.ir.symbolic.sizes import Expr
 from anygpu.kernels.kernel import Kernel, Launches, kernels_in
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.work import Buffer

@@ -32,14 +32,14 @@ from anygpu.ir.graph import (
     TakeNode,
     ViewNode,
 )
-from anygpu.ir.positions import at, axes, ravel, unravel
-from anygpu.ir.ranges import fits
-from anygpu.ir.sizes import (
+from anygpu.ir.symbolic.positions import at, axes, ravel, unravel
+from anygpu.ir.symbolic.ranges import fits
+from anygpu.ir.symbolic.sizes import (
     Call,
     Expr,
+    Iteration,
     Shape,
     Size,
-    Turn,
     by_position,
     greatest,
     least,
@@ -180,7 +180,7 @@ def known_scalar(x: Node) -> Size | None:
         wide = known_scalar(x.operands[0])
         return wide if wide is not None and fits(wide, x.dtype) else None
     if isinstance(x, IndexNode) and all(
-        isinstance(a, Turn) or not a.varies for a in leaves(x.position)
+        isinstance(a, Iteration) or not a.varies for a in leaves(x.position)
     ):
         return x.position
     return None

@@ -19,7 +19,7 @@ from anygpu.ir.compose import full, iota, parameter, where
 from anygpu.ir.dtypes import BOOL, INT64, Array
 from anygpu.ir.graph import Graph, Node, Op, in_order
 from anygpu.ir.loops import Iterate, loop
-from anygpu.ir.sizes import Size, least
+from anygpu.ir.symbolic.sizes import Size, least
 from anygpu.ir.value import Value
 
 SITE_BITS = 20  # the shim has both of these too

@@ -10,8 +10,8 @@ import numpy as np
 from anygpu.ir import build
 from anygpu.ir.dtypes import BOOL, INT64, DType
 from anygpu.ir.graph import Invalid
-from anygpu.ir.positions import axes
-from anygpu.ir.sizes import Size, greatest, least, product, same, varies
+from anygpu.ir.symbolic.positions import axes
+from anygpu.ir.symbolic.sizes import Size, greatest, least, product, same, varies
 from anygpu.ir.value import Operand, Value, apply, broadcast_shapes
 
 

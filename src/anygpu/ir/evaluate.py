@@ -35,8 +35,8 @@ from anygpu.ir.graph import (
     in_order,
 )
 from anygpu.ir.loops import Loop, LoopNode, at_iteration
-from anygpu.ir.ranges import fits, wrapped
-from anygpu.ir.sizes import Axis, Expr, Size, Turn, Undecided, fold, leaves
+from anygpu.ir.symbolic.ranges import fits, wrapped
+from anygpu.ir.symbolic.sizes import Axis, Expr, Iteration, Size, Undecided, fold, leaves
 
 _CALLS = {
     "//": np.floor_divide,
@@ -93,7 +93,7 @@ def _on_grid(position: Size, shape: Sequence[int]) -> Any:
     grid = np.indices(shape, sparse=True)
 
     def leaf(atom: Any) -> Any:
-        if isinstance(atom, Turn):
+        if isinstance(atom, Iteration):
             raise Undecided("the elements differ from one iteration of a loop to the next")
         return grid[int(atom.name[1:])] if isinstance(atom, Axis) else int(atom.expr())
 

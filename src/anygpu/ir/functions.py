@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from anygpu.ir import philox
 from anygpu.ir.dtypes import (
     ALL,
     BOOL,
@@ -22,6 +21,7 @@ from anygpu.ir.dtypes import (
     Array,
     DType,
 )
+from anygpu.ir.library import philox
 
 
 @dataclass(frozen=True)

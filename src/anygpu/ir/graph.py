@@ -11,7 +11,7 @@ import numpy as np
 
 from anygpu.ir import origins
 from anygpu.ir.dtypes import DType
-from anygpu.ir.sizes import Expr, Shape, Size, product
+from anygpu.ir.symbolic.sizes import Expr, Shape, Size, product
 
 
 class Invalid(ValueError):

@@ -20,8 +20,8 @@ from anygpu.ir.graph import (
     in_order,
     sizes_in,
 )
-from anygpu.ir.sizes import Expr, Size, Turn, as_factor, substitute
 from anygpu.ir.stacking import Stacker
+from anygpu.ir.symbolic.sizes import Expr, Iteration, Size, as_factor, substitute
 from anygpu.ir.value import Value
 
 Iterate = Callable[[Size, list[Value]], tuple[Sequence[Value], Sequence[Value]]]
@@ -50,7 +50,7 @@ class Loop:
     body: Graph
     trip_count: Size
     carried: int  # how many values the state has
-    iteration: Turn
+    iteration: Iteration
     gate: Gate | None = None
     saves_memory: bool = False  # its iterations are slices of something too large to keep
 
@@ -66,7 +66,7 @@ class OpenLoop:
     """A loop whose body reads outer nodes directly. Passes work on this form."""
 
     trip_count: Size
-    iteration: Turn
+    iteration: Iteration
     first: Sequence[Node]
     state: Sequence[Node]  # parameters
     following: Sequence[Node]
@@ -140,7 +140,7 @@ def loop(
     """
     own = [build.parameter(f"state{k}", x.shape, x.dtype) for k, x in enumerate(state)]
     runs = trip_count > 0
-    iteration = Turn(f"turn{_depth.get()}", as_factor(trip_count) if runs else 1)
+    iteration = Iteration(f"turn{_depth.get()}", as_factor(trip_count) if runs else 1)
     outside = _depth.set(_depth.get() + 1)
     try:
         following, emitted = iterate(iteration.expr(), [Value(node) for node in own])
@@ -201,14 +201,14 @@ def dependents(
     return found
 
 
-def uses_iteration(node: Node, iteration: Turn) -> bool:
+def uses_iteration(node: Node, iteration: Iteration) -> bool:
     if isinstance(node, LoopNode):  # loops that follow each other may have the same iteration
         is_own = node.loop.iteration == iteration
         return not is_own and any(uses_iteration(x, iteration) for x in node.loop.body.nodes())
     return any(isinstance(x, Expr) and iteration.key in x.key for x in sizes_in(node))
 
 
-def at_iteration(body: Graph, iteration: Turn, value: Size) -> Graph:
+def at_iteration(body: Graph, iteration: Iteration, value: Size) -> Graph:
     """The body with `value` in place of its iteration."""
 
     def moved(x: Size) -> Size:

@@ -39,7 +39,18 @@ from anygpu.ir.graph import (
     in_order,
 )
 from anygpu.ir.loops import Loop, LoopNode
-from anygpu.ir.sizes import Atom, Axis, Call, Expr, Scope, Shape, Size, Symbol, Turn, fold
+from anygpu.ir.symbolic.sizes import (
+    Atom,
+    Axis,
+    Call,
+    Expr,
+    Iteration,
+    Scope,
+    Shape,
+    Size,
+    Symbol,
+    fold,
+)
 
 _TYPES = {dtype.name: dtype for dtype in dtypes.ALL}
 _CALLS = {"//": 2, "%": 2, "min": 2, "max": 2, "extent": 1}  # and their operands
@@ -126,7 +137,7 @@ class _Writer:
         if isinstance(atom, Symbol):
             return ["symbol", self._scope.symbols.index(atom)]
         if isinstance(atom, Axis):
-            kind = "turn" if isinstance(atom, Turn) else "axis"
+            kind = "turn" if isinstance(atom, Iteration) else "axis"
             return [kind, atom.name, self.value(atom.extent)]
         assert isinstance(atom, Call)
         return [atom.function, *map(self.value, atom.operands)]
@@ -214,7 +225,7 @@ class _Reader:
         if kind == "symbol":
             return self._scope.symbols[rest[0]]
         if kind in ("axis", "turn"):
-            return (Axis if kind == "axis" else Turn)(_word(rest[0]), self.size(rest[1]))
+            return (Axis if kind == "axis" else Iteration)(_word(rest[0]), self.size(rest[1]))
         if len(rest) != _CALLS[kind]:
             raise Invalid(f"{kind} has {len(rest)} operands")
         return Call(kind, *map(self.size, rest))

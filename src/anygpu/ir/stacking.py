@@ -22,8 +22,8 @@ from anygpu.ir.graph import (
     ViewNode,
     in_order,
 )
-from anygpu.ir.positions import at, axes
-from anygpu.ir.sizes import Expr, Size, Turn, substitute
+from anygpu.ir.symbolic.positions import at, axes
+from anygpu.ir.symbolic.sizes import Expr, Iteration, Size, substitute
 from anygpu.ir.value import Value
 
 
@@ -31,7 +31,7 @@ class Stacker:
     def __init__(
         self,
         trip_count: Size,
-        iteration: Turn,
+        iteration: Iteration,
         inside: Collection[Node],
         known: Mapping[Node, Node],
     ) -> None:

@@ -9,8 +9,8 @@ from typing import TypeAlias
 from anygpu.ir import build
 from anygpu.ir.dtypes import DType, computed_in
 from anygpu.ir.graph import Invalid, Node
-from anygpu.ir.positions import axes
-from anygpu.ir.sizes import Expr, Shape, Size, same, same_shape
+from anygpu.ir.symbolic.positions import axes
+from anygpu.ir.symbolic.sizes import Expr, Shape, Size, same, same_shape
 
 Operand: TypeAlias = "Value | float | Expr"
 Axes: TypeAlias = "Size | Sequence[Size] | None"

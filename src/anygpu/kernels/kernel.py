@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from anygpu.ir.sizes import Size, Turn, ceil_div, hint, varies
+from anygpu.ir.symbolic.sizes import Iteration, Size, ceil_div, hint, varies
 from anygpu.kernels.language import library, printer
 from anygpu.kernels.language.types import INT, LONG
 from anygpu.kernels.profile import Profile
@@ -40,7 +40,7 @@ class Kernel:
 class Repeat:
     """Launches that the shim repeats for each iteration, whose number a kernel may take."""
 
-    turn: Turn
+    turn: Iteration
     launches: Launches
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from anygpu.ir.dtypes import DType
-from anygpu.ir.sizes import (
+from anygpu.ir.symbolic.sizes import (
     Atom,
     Axis,
     Call,

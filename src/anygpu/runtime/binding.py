@@ -11,8 +11,8 @@ import numpy as np
 from anygpu.compiler import memory
 from anygpu.compiler.program import Program
 from anygpu.ir.dtypes import DType
-from anygpu.ir.sizes import Expr, Scope, Size
-from anygpu.ir.valuation import Valuation
+from anygpu.ir.symbolic.sizes import Expr, Scope, Size
+from anygpu.ir.symbolic.valuation import Valuation
 from anygpu.kernels.kernel import Kernel, Launches, Repeat, kernels_in
 from anygpu.kernels.work import Buffer
 from anygpu.messages import say

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from anygpu.ir.dtypes import FLOAT32
-from anygpu.ir.sizes import Scope
+from anygpu.ir.symbolic.sizes import Scope
 from anygpu.kernels.kernel import assemble
 from anygpu.kernels.language import FLOAT, INDEX, INT, Builder, call
 from anygpu.kernels.profile import Profile

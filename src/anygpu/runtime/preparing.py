@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from anygpu.compiler.program import compile_graph
 from anygpu.ir.graph import Graph
-from anygpu.ir.sizes import Scope
+from anygpu.ir.symbolic.sizes import Scope
 from anygpu.kernels.profile import plainer
 from anygpu.messages import say
 from anygpu.runtime import tuning

@@ -10,7 +10,7 @@ from typing import Any
 from anygpu.compiler.program import compile_graph
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph
-from anygpu.ir.sizes import Scope
+from anygpu.ir.symbolic.sizes import Scope
 from anygpu.runtime.binding import Executable, Sizes, Slot
 from anygpu.runtime.device import Device
 from anygpu.runtime.native import ffi, lib

@@ -17,7 +17,7 @@ import numpy as np
 from anygpu.ir import saved
 from anygpu.ir.dtypes import FLOATS, Array, DType
 from anygpu.ir.graph import Graph, Invalid
-from anygpu.ir.sizes import Scope, hint
+from anygpu.ir.symbolic.sizes import Scope, hint
 
 SUFFIX = ".step"
 _FORMAT, _VERSION = "anygpu step", 1

@@ -10,7 +10,7 @@ from anygpu.compiler.program import Program
 from anygpu.ir import build
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Graph
-from anygpu.ir.sizes import Scope
+from anygpu.ir.symbolic.sizes import Scope
 from anygpu.kernels.kernel import Kernel
 from anygpu.kernels.work import Buffer
 from anygpu.runtime import standalone

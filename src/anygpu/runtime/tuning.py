@@ -13,7 +13,7 @@ import numpy as np
 
 from anygpu.compiler.program import Program
 from anygpu.ir.dtypes import FLOATS, HALVES, Array
-from anygpu.ir.sizes import Scope, hint, varies
+from anygpu.ir.symbolic.sizes import Scope, hint, varies
 from anygpu.kernels.kernel import Kernel, assemble
 from anygpu.kernels.profile import Choice
 from anygpu.kernels.schedules import choices

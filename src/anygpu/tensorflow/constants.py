@@ -11,10 +11,10 @@ import numpy as np
 from tensorflow.core.framework import tensor_pb2
 
 from anygpu.ir import build
-from anygpu.ir.complex import bits_of
 from anygpu.ir.compose import full
 from anygpu.ir.dtypes import FLOAT32, FLOAT64, INTEGERS, Array
-from anygpu.ir.sizes import Size
+from anygpu.ir.library.complex import bits_of
+from anygpu.ir.symbolic.sizes import Size
 from anygpu.ir.value import Value
 from anygpu.tensorflow import internals
 from anygpu.tensorflow.lowerings.shapes import const

@@ -15,7 +15,7 @@ from anygpu.ir.compose import full, iota, where, within
 from anygpu.ir.dtypes import BOOL, INT64, Array, DType
 from anygpu.ir.evaluate import evaluate
 from anygpu.ir.graph import Node, Op, in_order
-from anygpu.ir.sizes import Size, Undecided
+from anygpu.ir.symbolic.sizes import Size, Undecided
 from anygpu.ir.value import Value
 from anygpu.settings import settings
 from anygpu.tensorflow.status import Code, StatusError

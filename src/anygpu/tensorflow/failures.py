@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anygpu.ir.sizes import Size
+from anygpu.ir.symbolic.sizes import Size
 from anygpu.messages import say
 from anygpu.runtime.native import lib
 from anygpu.settings import Log

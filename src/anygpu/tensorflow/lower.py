@@ -9,7 +9,7 @@ from anygpu.ir import build, dtypes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.evaluate import evaluate
 from anygpu.ir.graph import Invalid, Node, Op, in_order
-from anygpu.ir.sizes import Undecided
+from anygpu.ir.symbolic.sizes import Undecided
 from anygpu.ir.value import Value
 from anygpu.tensorflow import data_errors, lowerings, switches  # noqa: F401  (the first fills the registry)
 from anygpu.tensorflow.control import list_ops  # noqa: F401

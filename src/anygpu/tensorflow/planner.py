@@ -18,7 +18,7 @@ from anygpu.ir import build, checks, compose, dtypes, origins
 from anygpu.ir.graph import Graph, Invalid, Node, Op
 from anygpu.ir.loops import weights_of
 from anygpu.ir.printer import show
-from anygpu.ir.sizes import Scope, Size
+from anygpu.ir.symbolic.sizes import Scope, Size
 from anygpu.ir.value import Value
 from anygpu.messages import say
 from anygpu.runtime.binding import Executable, Sizes, Slot

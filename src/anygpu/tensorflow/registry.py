@@ -29,7 +29,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from anygpu.ir.dtypes import Array
 from anygpu.ir.graph import Invalid
-from anygpu.ir.sizes import Size
+from anygpu.ir.symbolic.sizes import Size
 from anygpu.ir.value import Value
 
 Static: TypeAlias = Array

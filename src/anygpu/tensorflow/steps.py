@@ -10,7 +10,7 @@ from pathlib import Path
 
 from anygpu.compiler.program import Program
 from anygpu.ir.graph import Graph, Invalid, Node
-from anygpu.ir.sizes import Scope
+from anygpu.ir.symbolic.sizes import Scope
 from anygpu.messages import say
 from anygpu.runtime import preparing, step_file
 from anygpu.runtime.binding import Executable, Slot

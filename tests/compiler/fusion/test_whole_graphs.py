@@ -12,7 +12,7 @@ from anygpu.compiler.program import compile_graph
 from anygpu.ir import compose, evaluate
 from anygpu.ir.dtypes import FLOAT32, INT32
 from anygpu.ir.graph import Graph
-from anygpu.ir.sizes import Scope
+from anygpu.ir.symbolic.sizes import Scope
 from anygpu.ir.value import apply
 from anygpu.kernels.profile import PROFILES, cpu_profile
 from anygpu.runtime import standalone

@@ -14,7 +14,7 @@ from anygpu.ir.compose import full, item, matmul, maximum, narrow, parameter, wh
 from anygpu.ir.dtypes import FLOAT32
 from anygpu.ir.graph import Graph, Op
 from anygpu.ir.loops import loop
-from anygpu.ir.sizes import Scope, hint
+from anygpu.ir.symbolic.sizes import Scope, hint
 from anygpu.ir.value import apply
 from anygpu.kernels.profile import PROFILES, cpu_profile
 from anygpu.runtime import standalone

@@ -21,7 +21,7 @@ from anygpu.ir import evaluate
 from anygpu.ir.compose import concat, full, item, matmul, narrow, parameter, scatter, where
 from anygpu.ir.graph import Graph, Invalid, Op
 from anygpu.ir.loops import loop
-from anygpu.ir.sizes import Scope
+from anygpu.ir.symbolic.sizes import Scope
 from anygpu.ir.value import apply
 from anygpu.kernels.kernel import Repeat, kernels_in
 from anygpu.kernels.profile import PROFILES

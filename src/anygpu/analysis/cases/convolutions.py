@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from anygpu.analysis.cases.case import Case, Shapes, Values
-from anygpu.ir import winograd
-from anygpu.ir.convolution import Geometry
+from anygpu.ir.library import winograd
+from anygpu.ir.library.convolution import Geometry
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from anygpu.analysis.cases.case import Case, Shapes, Values
 from anygpu.ir.compose import concat, full, item, matmul, narrow
 from anygpu.ir.loops import loop
-from anygpu.ir.sizes import Size
+from anygpu.ir.symbolic.sizes import Size
 from anygpu.ir.value import Value, apply
 
 FEATURES = 64

@@ -10,7 +10,7 @@ from anygpu.compiler.fusion.order import Order
 from anygpu.compiler.fusion.stages import ALONE, FAMILIES, LARGE, Reads, find_stages, is_given
 from anygpu.ir.graph import CastNode, Graph, Node, Op, ReduceNode, in_order
 from anygpu.ir.loops import LoopNode
-from anygpu.ir.sizes import Size, hint
+from anygpu.ir.symbolic.sizes import Size, hint
 from anygpu.kernels.work import Buffer
 
 _MOST_BUFFERS = 32

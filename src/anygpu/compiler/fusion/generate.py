@@ -17,8 +17,8 @@ from anygpu.ir.graph import (
     ScatterNode,
     SortNode,
 )
-from anygpu.ir.positions import axes, ravel, unravel
-from anygpu.ir.sizes import Axis, Shape, Size, as_factor, product, same
+from anygpu.ir.symbolic.positions import axes, ravel, unravel
+from anygpu.ir.symbolic.sizes import Axis, Shape, Size, as_factor, product, same
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules import families
 from anygpu.kernels.schedules.shared.recurrence import CrossRowDependence

@@ -18,8 +18,8 @@ from anygpu.ir.graph import (
     ViewNode,
 )
 from anygpu.ir.loops import LoopNode
-from anygpu.ir.positions import at, ravel, unravel
-from anygpu.ir.sizes import Expr, Size, as_factor, product
+from anygpu.ir.symbolic.positions import at, ravel, unravel
+from anygpu.ir.symbolic.sizes import Expr, Size, as_factor, product
 from anygpu.kernels.work import Buffer, Element, Lookup, addressed, load
 
 

@@ -10,8 +10,8 @@ from anygpu.compiler.fusion.generate import phase_of
 from anygpu.compiler.fusion.inline import Memory
 from anygpu.compiler.fusion.stages import FAMILIES
 from anygpu.ir.graph import Node, Op, ReduceNode
-from anygpu.ir.positions import axes
-from anygpu.ir.sizes import Shape, Size, hint, leaves, same
+from anygpu.ir.symbolic.positions import axes
+from anygpu.ir.symbolic.sizes import Shape, Size, hint, leaves, same
 from anygpu.kernels.schedules.shared.rows import Phase, Rows, length_of, loads_of, row_number
 from anygpu.kernels.work import Buffer, Reduction, loops_of, runs_along
 

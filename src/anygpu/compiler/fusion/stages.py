@@ -8,7 +8,7 @@ from typing import TypeAlias
 from anygpu.ir.build import splits
 from anygpu.ir.dtypes import BOOL
 from anygpu.ir.graph import LiteralNode, Node, Op, function_of, sizes_in
-from anygpu.ir.sizes import hint, same_shape, varies
+from anygpu.ir.symbolic.sizes import hint, same_shape, varies
 
 # Each node that a stage reads, and whether it reads it only at the position that it computes.
 Reads: TypeAlias = dict[Node, bool]

@@ -16,7 +16,7 @@ from anygpu.compiler.loops.prune import in_bodies, replace_loops
 from anygpu.ir import build
 from anygpu.ir.graph import Graph, Node, Op, in_order
 from anygpu.ir.loops import LoopNode, OpenLoop, at_iteration, dependents
-from anygpu.ir.sizes import Size, Turn, as_factor, same
+from anygpu.ir.symbolic.sizes import Iteration, Size, as_factor, same
 from anygpu.kernels.profile import Profile
 
 BUDGET = 16 << 20  # bytes; so much work keeps any device busy for far longer than a launch takes
@@ -98,7 +98,7 @@ def _in_blocks(node: LoopNode, length: int, profile: Profile) -> list[Node]:
     is_even = same(trip_count % length, 0)
     # A last block is never empty, so that one program serves every trip count.
     count = trip_count // length if is_even else (trip_count - 1) // length
-    block = Turn(f"{loop.iteration.name}_block", as_factor(count))
+    block = Iteration(f"{loop.iteration.name}_block", as_factor(count))
     first = node.operands[:carried]
     state = [build.parameter(f"state{k}", x.shape, x.dtype) for k, x in enumerate(first)]
     inner = hoist(_part(node, state, block.expr() * length, length), profile).results
@@ -116,7 +116,7 @@ def _in_blocks(node: LoopNode, length: int, profile: Profile) -> list[Node]:
 def _part(node: LoopNode, first: Sequence[Node], start: Size, length: Size) -> OpenLoop:
     """`length` iterations of the loop, from number `start` on and with `first` as their state."""
     loop = node.loop
-    iteration = Turn(loop.iteration.name, as_factor(length))
+    iteration = Iteration(loop.iteration.name, as_factor(length))
     body = at_iteration(loop.body, loop.iteration, start + iteration.expr())
     part = replace(loop, body=body, trip_count=length, iteration=iteration)
     return OpenLoop.of(replace(node, operands=(*first, *node.operands[loop.carried :]), loop=part))

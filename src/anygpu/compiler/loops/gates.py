@@ -12,8 +12,8 @@ from anygpu.ir import build
 from anygpu.ir.compose import where
 from anygpu.ir.graph import Graph, Node, Op, ResultNode, in_order
 from anygpu.ir.loops import Gate, Loop, LoopNode, OpenLoop, has_loops
-from anygpu.ir.positions import axes
-from anygpu.ir.sizes import Size, same, substitute
+from anygpu.ir.symbolic.positions import axes
+from anygpu.ir.symbolic.sizes import Size, same, substitute
 from anygpu.ir.value import Value
 
 _VIEWS = (Op.VIEW, Op.RESHAPE)

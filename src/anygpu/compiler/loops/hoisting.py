@@ -15,8 +15,8 @@ from anygpu.ir import build, compose
 from anygpu.ir.dtypes import FLOATS
 from anygpu.ir.graph import ApplyNode, Graph, Node, Op, ReduceNode, function_of, in_order
 from anygpu.ir.loops import OpenLoop, uses_iteration
-from anygpu.ir.sizes import hint
 from anygpu.ir.stacking import Stacker
+from anygpu.ir.symbolic.sizes import hint
 from anygpu.ir.value import Value
 from anygpu.kernels.profile import Profile
 

@@ -9,7 +9,7 @@ from anygpu.compiler.loops.rows import behind_views, in_row, width
 from anygpu.ir import build
 from anygpu.ir.graph import Graph, Node, Op, ReduceNode, function_of, is_zero
 from anygpu.ir.loops import OpenLoop
-from anygpu.ir.sizes import Axis, Size, Turn, leaves
+from anygpu.ir.symbolic.sizes import Axis, Iteration, Size, leaves
 
 _LINEAR = (Op.VIEW, Op.RESHAPE, Op.CAST, Op.CONCAT)
 
@@ -38,7 +38,7 @@ def find_mask(loop: OpenLoop, rows: Size, outer: Mapping[Node, Node]) -> Mask | 
         if condition not in bound and width(condition.size, rows):
             source, offset = origin(condition, rows, outer)
             positions = (x for x in leaves(offset) if isinstance(x, Axis))
-            if all(isinstance(x, Turn) or x.name == "row" for x in positions):
+            if all(isinstance(x, Iteration) or x.name == "row" for x in positions):
                 mask = masks.setdefault((source, str(offset)), Mask(source, offset, []))
                 mask.conditions.append(condition)
     return max(masks.values(), key=lambda mask: len(mask.conditions), default=None)

@@ -14,7 +14,7 @@ from anygpu.compiler.passes.thin_products import as_sum_of_products
 from anygpu.ir.dtypes import FLOATS
 from anygpu.ir.graph import Graph, Node, Op
 from anygpu.ir.loops import LoopNode, OpenLoop
-from anygpu.ir.sizes import Size, same
+from anygpu.ir.symbolic.sizes import Size, same
 from anygpu.kernels.schedules.shared.recurrence import Body, CrossRowDependence, Recurrence
 from anygpu.kernels.work import Buffer, Map, Store, loops_of
 

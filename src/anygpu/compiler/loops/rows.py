@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator
 
 from anygpu.ir.graph import ConcatNode, ContractNode, Node, Op, ReduceNode, TakeNode, ViewNode
 from anygpu.ir.loops import OpenLoop
-from anygpu.ir.positions import at, axes, ravel, unravel
-from anygpu.ir.sizes import Axis, Shape, Size, as_factor, product, same
+from anygpu.ir.symbolic.positions import at, axes, ravel, unravel
+from anygpu.ir.symbolic.sizes import Axis, Shape, Size, as_factor, product, same
 
 
 def width(size: Size, rows: Size) -> int | None:

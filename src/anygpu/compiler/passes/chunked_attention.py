@@ -16,8 +16,18 @@ from anygpu.ir.compose import from_position, where
 from anygpu.ir.dtypes import FLOATS, INT64
 from anygpu.ir.graph import ContractNode, Graph, Node, Op, ReduceNode, ViewNode
 from anygpu.ir.loops import OpenLoop
-from anygpu.ir.positions import at, axes, ravel, unravel
-from anygpu.ir.sizes import Size, Turn, as_factor, ceil_div, hint, least, leaves, product, same
+from anygpu.ir.symbolic.positions import at, axes, ravel, unravel
+from anygpu.ir.symbolic.sizes import (
+    Iteration,
+    Size,
+    as_factor,
+    ceil_div,
+    hint,
+    least,
+    leaves,
+    product,
+    same,
+)
 from anygpu.ir.value import Value
 
 LARGEST_WHOLE = 1 << 24  # elements
@@ -151,7 +161,7 @@ class _Chunk:
         if length < rows:
             raise _NeededWhole
         self._length, self._rows, self._scores = length, rows, scores
-        self.iteration = Turn("turn0", as_factor(ceil_div(length, rows)))
+        self.iteration = Iteration("turn0", as_factor(ceil_div(length, rows)))
         self._start = self._start_of(self.iteration.expr())
         self._known: dict[tuple[Node, object], Node] = {}
 

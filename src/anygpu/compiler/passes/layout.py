@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from anygpu.ir import build
 from anygpu.ir.graph import ConcatNode, Graph, Node, Op, ReduceNode, ViewNode
-from anygpu.ir.positions import axes
-from anygpu.ir.sizes import leaves, same
+from anygpu.ir.symbolic.positions import axes
+from anygpu.ir.symbolic.sizes import leaves, same
 from anygpu.ir.value import Value
 
 _LEAST_RANK = 4

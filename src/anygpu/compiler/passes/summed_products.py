@@ -10,7 +10,7 @@ from collections import Counter
 from anygpu.ir import build
 from anygpu.ir.dtypes import FLOATS
 from anygpu.ir.graph import ContractNode, Graph, Node, Op, ReduceNode
-from anygpu.ir.sizes import product, same
+from anygpu.ir.symbolic.sizes import product, same
 from anygpu.ir.value import Value
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from anygpu.ir.dtypes import FLOATS
 from anygpu.ir.graph import Graph, Node, Op
-from anygpu.ir.sizes import same
+from anygpu.ir.symbolic.sizes import same
 from anygpu.ir.value import Value
 from anygpu.kernels.work import roughly_within
 

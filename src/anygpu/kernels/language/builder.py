@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-from anygpu.ir.positions import unravel
-from anygpu.ir.ranges import magnitudes
-from anygpu.ir.sizes import Axis, Size, hint
+from anygpu.ir.symbolic.positions import unravel
+from anygpu.ir.symbolic.ranges import magnitudes
+from anygpu.ir.symbolic.sizes import Axis, Size, hint
 from anygpu.kernels.language.printer import Counter, Ending, Feature, Printer, Unroll
 from anygpu.kernels.language.storage import Pointer, Variable
 from anygpu.kernels.language.types import INDEX, INT, Space, Type, memory_type

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anygpu.ir import philox
+from anygpu.ir.library import philox
 
 PRELUDE = """\
 #pragma OPENCL FP_CONTRACT OFF

@@ -7,9 +7,9 @@ import math
 from collections.abc import Container, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from anygpu.ir import sizes
 from anygpu.ir.dtypes import FLOAT32
-from anygpu.ir.sizes import Atom, Axis, Size, Turn, by_position, never_negative, same
+from anygpu.ir.symbolic import sizes
+from anygpu.ir.symbolic.sizes import Atom, Axis, Iteration, Size, by_position, never_negative, same
 from anygpu.kernels.language.types import INDEX, Type, memory_type
 from anygpu.kernels.language.values import Call, Lanes, Name, Number, Operation, Position, Value
 from anygpu.kernels.profile import Profile
@@ -85,7 +85,7 @@ class Printer:
         self._after_branch = -1  # the number of lines at which an `else` may come
         self._sizes: dict[str, tuple[str, Size]] = {}
         self._definitions: dict[str, None] = {}
-        self._iterations: dict[Turn, None] = {}
+        self._iterations: dict[Iteration, None] = {}
         self._indices: dict[str, str] = {}  # the text of positions, which schedules repeat
 
     @property
@@ -255,7 +255,7 @@ class Printer:
         if isinstance(atom, Axis):
             if axes and atom in axes:
                 return self._text(axes[atom], _PRIMARY)
-            if isinstance(atom, Turn):
+            if isinstance(atom, Iteration):
                 self._iterations[atom] = None
             return atom.name
         assert isinstance(atom, sizes.Call)

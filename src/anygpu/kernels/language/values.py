@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NoReturn, TypeAlias
 
-from anygpu.ir.sizes import Axis, Expr, Size
+from anygpu.ir.symbolic.sizes import Axis, Expr, Size
 from anygpu.kernels.language.types import INDEX, INT, LONG, Type
 
 Operand: TypeAlias = "Value | Size | float"

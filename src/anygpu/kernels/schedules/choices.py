@@ -6,8 +6,8 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 
-from anygpu.ir.positions import ravel
-from anygpu.ir.sizes import Axis, Size, as_factor, ceil_div, hint, product
+from anygpu.ir.symbolic.positions import ravel
+from anygpu.ir.symbolic.sizes import Axis, Size, as_factor, ceil_div, hint, product
 from anygpu.kernels.profile import Choice, Profile
 from anygpu.kernels.schedules import reduce
 from anygpu.kernels.schedules.cpu import contract as contract_cpu

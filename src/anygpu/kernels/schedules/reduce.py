@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from anygpu.ir.positions import ravel, unravel
-from anygpu.ir.sizes import (
+from anygpu.ir.symbolic.positions import ravel, unravel
+from anygpu.ir.symbolic.sizes import (
     Atom,
     Axis,
     Size,

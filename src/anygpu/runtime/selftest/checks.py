@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anygpu.ir import compose, convolution, ordering, winograd
+from anygpu.ir import compose
 from anygpu.ir.compose import item, matmul, where
 from anygpu.ir.dtypes import (
     BFLOAT16,
@@ -27,8 +27,9 @@ from anygpu.ir.dtypes import (
     DType,
 )
 from anygpu.ir.graph import Graph
+from anygpu.ir.library import convolution, ordering, winograd
 from anygpu.ir.loops import loop
-from anygpu.ir.sizes import Scope, Size
+from anygpu.ir.symbolic.sizes import Scope, Size
 from anygpu.ir.value import Value, apply
 
 Values = Sequence[Value]

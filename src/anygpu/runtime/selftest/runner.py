@@ -10,7 +10,7 @@ import numpy as np
 from anygpu.ir import compose, evaluate
 from anygpu.ir.dtypes import FLOAT32, FLOAT64
 from anygpu.ir.graph import Graph
-from anygpu.ir.sizes import Scope
+from anygpu.ir.symbolic.sizes import Scope
 from anygpu.runtime.device import Device, DeviceError
 from anygpu.runtime.selftest.checks import Check
 from anygpu.runtime.selftest.comparison import difference

@@ -12,7 +12,7 @@ from typing import Any
 from anygpu.ir import build
 from anygpu.ir.compose import concat, full, narrow
 from anygpu.ir.dtypes import INTEGERS
-from anygpu.ir.sizes import Size, Turn, leaves, same, substitute, varies
+from anygpu.ir.symbolic.sizes import Iteration, Size, leaves, same, substitute, varies
 from anygpu.ir.value import Value
 from anygpu.tensorflow import lower
 from anygpu.tensorflow.control.tensor_list import Formula, TensorList
@@ -148,7 +148,7 @@ class _StreamedList(_WholeList):
             return None
         value: Value = result.writes[0][1]
         (atom,) = leaves(iteration)
-        assert isinstance(atom, Turn)
+        assert isinstance(atom, Iteration)
         is_shape = value.dtype in INTEGERS and lower.is_known(value.node)
         if is_shape and (self.start, self.stride) == (0, 1):
             self.formula = Formula(lower.static(value), value.dtype, atom)

@@ -10,8 +10,8 @@ import numpy as np
 from anygpu.ir.compose import full, literal, narrow
 from anygpu.ir.dtypes import ALL, FLOAT32, INT32, DType
 from anygpu.ir.graph import ViewNode
-from anygpu.ir.positions import axes
-from anygpu.ir.sizes import Shape, Turn, as_factor, leaves, same, substitute
+from anygpu.ir.symbolic.positions import axes
+from anygpu.ir.symbolic.sizes import Iteration, Shape, as_factor, leaves, same, substitute
 from anygpu.ir.value import Value
 from anygpu.tensorflow.control.tensor_list import Formula, Index, TensorList, index_of
 from anygpu.tensorflow.data_errors import check_below
@@ -196,7 +196,7 @@ def from_parts(table: Value, description: Static) -> list[Variant]:
     count, form, *lines = vector(description)
     shape, base = table.shape[1:], None
     if form == FORMULA:
-        iteration, half = Turn("position", as_factor(count)), len(lines) // 2
+        iteration, half = Iteration("position", as_factor(count)), len(lines) // 2
         elements = [
             a + slope * iteration.expr()
             for a, slope in zip(lines[:half], lines[half:], strict=True)

@@ -10,7 +10,7 @@ from typing import Any
 from anygpu.ir import checks
 from anygpu.ir.compose import where
 from anygpu.ir.graph import Invalid
-from anygpu.ir.sizes import Size, Undecided, ceil_div, same, varies
+from anygpu.ir.symbolic.sizes import Size, Undecided, ceil_div, same, varies
 from anygpu.ir.value import Value
 from anygpu.tensorflow import lower
 from anygpu.tensorflow.control.carriers import Carrier, Retry, carrier_of

@@ -12,8 +12,8 @@ from anygpu.ir import build
 from anygpu.ir.compose import concat, full, iota, item, literal, narrow, pad, where
 from anygpu.ir.dtypes import INT64, Array, DType
 from anygpu.ir.graph import Invalid, Op, is_zero
-from anygpu.ir.sizes import Shape, Size, Turn, Undecided, same, substitute
 from anygpu.ir.stacking import Stacker
+from anygpu.ir.symbolic.sizes import Iteration, Shape, Size, Undecided, same, substitute
 from anygpu.ir.value import Value
 from anygpu.tensorflow.registry import require
 
@@ -26,7 +26,7 @@ class Formula:
 
     elements: Array
     dtype: DType
-    iteration: Turn
+    iteration: Iteration
 
     def at(self, position: Size) -> Value:
         values = [substitute(x, {self.iteration: position}) for x in self.elements.flat]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from anygpu.ir.sizes import Shape, Size
+from anygpu.ir.symbolic.sizes import Shape, Size
 from anygpu.ir.value import Value
 from anygpu.tensorflow.registry import Static, require
 

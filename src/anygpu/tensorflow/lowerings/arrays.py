@@ -6,7 +6,7 @@ import itertools
 
 from anygpu.ir.compose import concat, iota, narrow, pad, where
 from anygpu.ir.dtypes import INT64
-from anygpu.ir.sizes import Size, greatest, least, same
+from anygpu.ir.symbolic.sizes import Size, greatest, least, same
 from anygpu.ir.value import Value, apply
 from anygpu.tensorflow.lowerings.arguments import distinct_axes, of_rank, single, vector
 from anygpu.tensorflow.lowerings.shapes import with_new_axis

@@ -6,7 +6,7 @@ import math
 
 from anygpu.ir.build import is_empty
 from anygpu.ir.compose import full
-from anygpu.ir.sizes import greatest, product
+from anygpu.ir.symbolic.sizes import greatest, product
 from anygpu.ir.value import Value, apply
 from anygpu.tensorflow.lowerings.arguments import of_rank, require_one_shape, require_shape
 from anygpu.tensorflow.lowerings.formats import channels_last, in_format

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from anygpu.ir.compose import concat, full, item, matmul, maximum, minimum, narrow
 from anygpu.ir.loops import loop
-from anygpu.ir.sizes import Size
+from anygpu.ir.symbolic.sizes import Size
 from anygpu.ir.value import Value
 from anygpu.tensorflow.lowerings.activations import sigmoid, tanh
 from anygpu.tensorflow.lowerings.arguments import of_rank, require_one_shape, require_shape

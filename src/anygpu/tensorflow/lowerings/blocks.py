@@ -8,8 +8,8 @@ from operator import floordiv, mod
 import numpy as np
 
 from anygpu.ir.compose import narrow, pad
-from anygpu.ir.positions import ravel
-from anygpu.ir.sizes import Size
+from anygpu.ir.symbolic.positions import ravel
+from anygpu.ir.symbolic.sizes import Size
 from anygpu.ir.value import Value
 from anygpu.tensorflow.lowerings.arguments import of_rank, vector
 from anygpu.tensorflow.lowerings.formats import channels_last, has_plain_format, in_format

@@ -1,4 +1,4 @@
-"""Ops on complex64. Their lowerings take and give the numbers' bits; see `ir.complex`."""
+"""Ops on complex64. Their lowerings take and give the numbers' bits; see `ir.library.complex`."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from anygpu.ir.complex import Complex, bits_of, chosen, unpacked
 from anygpu.ir.compose import exp, full, log, sqrt, where
 from anygpu.ir.dtypes import BOOL, COMPLEX64, FLOAT32, UINT64, DType
+from anygpu.ir.library.complex import Complex, bits_of, chosen, unpacked
 from anygpu.ir.value import Value, apply
 from anygpu.tensorflow.lowerings import (  # noqa: F401  (their lowerings are reused here)
     arrays,

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anygpu.ir import winograd
 from anygpu.ir.build import is_empty
 from anygpu.ir.compose import full
-from anygpu.ir.convolution import Geometry, Method
 from anygpu.ir.dtypes import DType
-from anygpu.ir.sizes import Shape, Size, ceil_div, greatest
+from anygpu.ir.library import winograd
+from anygpu.ir.library.convolution import Geometry, Method
+from anygpu.ir.symbolic.sizes import Shape, Size, ceil_div, greatest
 from anygpu.ir.value import Value
 from anygpu.tensorflow.lowerings.arguments import vector
 from anygpu.tensorflow.registry import Attributes, Static, lowers, require

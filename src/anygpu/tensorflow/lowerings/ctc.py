@@ -20,7 +20,7 @@ from anygpu.ir.compose import (
 )
 from anygpu.ir.dtypes import BOOL, INT32, INT64
 from anygpu.ir.loops import loop
-from anygpu.ir.sizes import Size, least
+from anygpu.ir.symbolic.sizes import Size, least
 from anygpu.ir.value import Value
 from anygpu.tensorflow.data_errors import (
     check_below,

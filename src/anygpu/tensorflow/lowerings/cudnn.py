@@ -15,7 +15,7 @@ import numpy as np
 
 from anygpu.ir.compose import concat, full, item, where
 from anygpu.ir.dtypes import INT32
-from anygpu.ir.sizes import Shape
+from anygpu.ir.symbolic.sizes import Shape
 from anygpu.ir.value import Value
 from anygpu.tensorflow.lowerings.arguments import require_shape
 from anygpu.tensorflow.lowerings.arrays import equal_parts, pack

@@ -15,7 +15,7 @@ from typing import Any
 from anygpu.ir.compose import concat, full, narrow
 from anygpu.ir.dtypes import DType, extremes
 from anygpu.ir.graph import Op
-from anygpu.ir.sizes import Shape, Size, product, same_shape
+from anygpu.ir.symbolic.sizes import Shape, Size, product, same_shape
 from anygpu.ir.value import Value
 from anygpu.tensorflow.lowerings.arguments import single
 from anygpu.tensorflow.lowerings.cudnn_cells import CELLS, Cell

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from anygpu.ir.compose import concat, full, item, matmul
 from anygpu.ir.loops import loop
-from anygpu.ir.sizes import Shape, Size
+from anygpu.ir.symbolic.sizes import Shape, Size
 from anygpu.ir.value import Value
 from anygpu.tensorflow.lowerings.arrays import equal_parts, flipped
 from anygpu.tensorflow.lowerings.cudnn_cells import Values

@@ -9,7 +9,7 @@ import numpy as np
 from anygpu.ir.build import is_empty
 from anygpu.ir.compose import from_position, full, where
 from anygpu.ir.dtypes import INT64
-from anygpu.ir.sizes import Shape, Size, greatest, least
+from anygpu.ir.symbolic.sizes import Shape, Size, greatest, least
 from anygpu.ir.value import Value
 from anygpu.tensorflow.lowerings.arguments import of_rank, require_shape, scalar
 from anygpu.tensorflow.lowerings.windows import clamped

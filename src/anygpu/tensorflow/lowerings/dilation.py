@@ -9,7 +9,7 @@ from typing import Any
 from anygpu.ir.build import is_empty
 from anygpu.ir.compose import from_position, full, iota, maximum, where
 from anygpu.ir.dtypes import FLOATS, INT32, INT64, LARGEST, extremes
-from anygpu.ir.sizes import Size, least
+from anygpu.ir.symbolic.sizes import Size, least
 from anygpu.ir.value import Value, apply
 from anygpu.tensorflow.lowerings.arguments import of_rank, require_shape
 from anygpu.tensorflow.lowerings.scatters import combined

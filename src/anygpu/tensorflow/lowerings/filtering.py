@@ -10,7 +10,7 @@ from functools import partial, reduce
 
 from anygpu.ir.compose import full, iota, item, maximum, minimum, narrow, scatter, where, within
 from anygpu.ir.dtypes import FLOAT32, INT32
-from anygpu.ir.sizes import Size, ceil_div, product
+from anygpu.ir.symbolic.sizes import Size, ceil_div, product
 from anygpu.ir.value import Value, apply
 from anygpu.tensorflow.data_errors import (
     check_elements,

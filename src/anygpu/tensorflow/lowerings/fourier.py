@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from anygpu.ir import fourier
-from anygpu.ir.complex import unpacked
 from anygpu.ir.compose import full, iota, narrow, where
 from anygpu.ir.dtypes import FLOAT32, UINT64
-from anygpu.ir.sizes import Size, least, product
+from anygpu.ir.library import fourier
+from anygpu.ir.library.complex import unpacked
+from anygpu.ir.symbolic.sizes import Size, least, product
 from anygpu.ir.value import Value
 from anygpu.tensorflow.lowerings.arguments import vector
 from anygpu.tensorflow.registry import Static, lowers, lowers_complex, require

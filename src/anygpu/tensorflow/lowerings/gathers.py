@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anygpu.ir.compose import concat, full, iota, item, literal, narrow, where, within
 from anygpu.ir.dtypes import BOOL, INT64
-from anygpu.ir.sizes import Shape, Size, product
+from anygpu.ir.symbolic.sizes import Shape, Size, product
 from anygpu.ir.value import Value, apply
 from anygpu.tensorflow.data_errors import (
     check_below,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anygpu.ir.build import position_type
 from anygpu.ir.compose import exp, iota, log, where, within
-from anygpu.ir.ordering import take_in_rows
+from anygpu.ir.library.ordering import take_in_rows
 from anygpu.ir.value import Value, broadcast_shapes
 from anygpu.tensorflow.data_errors import (
     check_below,

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from anygpu.ir.compose import exp, full, iota, maximum, sqrt, where
 from anygpu.ir.loops import loop
-from anygpu.ir.sizes import Size
+from anygpu.ir.symbolic.sizes import Size
 from anygpu.ir.value import Value, apply
 from anygpu.tensorflow.data_errors import (
     check_elements,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anygpu.ir.compose import pad
-from anygpu.ir.sizes import Size, greatest, product
+from anygpu.ir.symbolic.sizes import Size, greatest, product
 from anygpu.ir.value import Value
 from anygpu.tensorflow.lowerings.arguments import of_rank
 from anygpu.tensorflow.lowerings.windows import Slide

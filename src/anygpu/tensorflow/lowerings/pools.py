@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from anygpu.ir.build import is_empty
 from anygpu.ir.compose import from_position, full, iota, where
 from anygpu.ir.dtypes import FLOATS, INT32, INT64, LARGEST, UINT8, DType, extremes
-from anygpu.ir.positions import ravel
-from anygpu.ir.sizes import Size, product
+from anygpu.ir.symbolic.positions import ravel
+from anygpu.ir.symbolic.sizes import Size, product
 from anygpu.ir.value import Value, apply
 from anygpu.tensorflow.lowerings.arguments import of_rank, require_one_shape, require_shape, vector
 from anygpu.tensorflow.lowerings.formats import (

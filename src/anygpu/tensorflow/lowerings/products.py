@@ -6,7 +6,7 @@ import re
 
 from anygpu.ir.compose import matmul
 from anygpu.ir.dtypes import ALL, DType
-from anygpu.ir.sizes import Size, product
+from anygpu.ir.symbolic.sizes import Size, product
 from anygpu.ir.value import Value, broadcast_shapes
 from anygpu.tensorflow.lowerings.arguments import of_rank
 from anygpu.tensorflow.registry import lowers, require

@@ -21,7 +21,7 @@ from anygpu.ir.dtypes import (
     DType,
     computed_in,
 )
-from anygpu.ir.sizes import Size, product
+from anygpu.ir.symbolic.sizes import Size, product
 from anygpu.ir.value import Operand, Value, apply
 from anygpu.tensorflow.data_errors import (
     check_elements,

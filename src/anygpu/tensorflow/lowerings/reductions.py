@@ -8,7 +8,7 @@ import numpy as np
 
 from anygpu.ir.compose import iota, sqrt, where
 from anygpu.ir.dtypes import BOOL, FLOATS, INT32, INT64, LARGEST, UINT8, UINT64, DType
-from anygpu.ir.sizes import product
+from anygpu.ir.symbolic.sizes import product
 from anygpu.ir.value import Value
 from anygpu.tensorflow.lowerings.arguments import distinct_axes, scalar
 from anygpu.tensorflow.registry import Static, lowers, require

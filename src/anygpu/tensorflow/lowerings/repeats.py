@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from anygpu.ir.compose import iota, where
-from anygpu.ir.ordering import argsort, placed, running
-from anygpu.ir.sizes import greatest
+from anygpu.ir.library.ordering import argsort, placed, running
+from anygpu.ir.symbolic.sizes import greatest
 from anygpu.ir.value import Value
 
 

@@ -9,7 +9,7 @@ from functools import reduce
 
 from anygpu.ir.compose import full, iota, maximum, minimum, where, within
 from anygpu.ir.dtypes import FLOAT32, INT32, INT64
-from anygpu.ir.sizes import Size, ceil_div, hint
+from anygpu.ir.symbolic.sizes import Size, ceil_div, hint
 from anygpu.ir.value import Value, apply
 from anygpu.tensorflow.lowerings.arguments import of_rank, vector
 from anygpu.tensorflow.registry import Shaped, Static, lowers, require

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from anygpu.ir.build import position_type
 from anygpu.ir.compose import exp, full, iota, maximum, minimum, narrow, where
 from anygpu.ir.dtypes import FLOAT32, FLOAT64, INT64, UINT32, UINT64, DType
-from anygpu.ir.ordering import running, search
-from anygpu.ir.sizes import Size, ceil_div, product
+from anygpu.ir.library.ordering import running, search
+from anygpu.ir.symbolic.sizes import Size, ceil_div, product
 from anygpu.ir.value import Value, apply, broadcast_shapes
 from anygpu.tensorflow.data_errors import (
     check_elements,

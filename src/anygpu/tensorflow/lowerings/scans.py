@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anygpu.ir.ordering import running
+from anygpu.ir.library.ordering import running
 from anygpu.ir.value import Value
 from anygpu.tensorflow.lowerings.arguments import scalar
 from anygpu.tensorflow.lowerings.arrays import flipped

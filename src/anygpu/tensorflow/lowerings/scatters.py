@@ -5,7 +5,7 @@ from __future__ import annotations
 from anygpu.ir.build import neutral
 from anygpu.ir.compose import full, scatter, where
 from anygpu.ir.dtypes import BOOL, FLOATS, INT64, LARGEST, DType
-from anygpu.ir.sizes import product
+from anygpu.ir.symbolic.sizes import product
 from anygpu.ir.value import Value, apply
 from anygpu.tensorflow.data_errors import (
     check_elements,

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from anygpu.ir.build import neutral
 from anygpu.ir.compose import full, iota, maximum, narrow, sqrt, where
 from anygpu.ir.dtypes import INT32, INT64
-from anygpu.ir.ordering import argsort, running
-from anygpu.ir.sizes import Size
+from anygpu.ir.library.ordering import argsort, running
+from anygpu.ir.symbolic.sizes import Size
 from anygpu.ir.value import Value
 from anygpu.tensorflow.data_errors import (
     check_below,

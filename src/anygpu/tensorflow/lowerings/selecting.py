@@ -5,9 +5,9 @@ from __future__ import annotations
 from anygpu.ir.build import position_type
 from anygpu.ir.compose import concat, full, iota, item, maximum, narrow, scatter, where
 from anygpu.ir.dtypes import BOOL, INT32, INT64, DType
+from anygpu.ir.library.ordering import argsort, numbered, placed, running, search, sort_keys
 from anygpu.ir.loops import loop
-from anygpu.ir.ordering import argsort, numbered, placed, running, search, sort_keys
-from anygpu.ir.sizes import Size, greatest, product
+from anygpu.ir.symbolic.sizes import Size, greatest, product
 from anygpu.ir.value import Value, apply
 from anygpu.tensorflow.data_errors import (
     check_below,

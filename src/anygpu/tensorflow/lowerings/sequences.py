@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from anygpu.ir.build import known_scalar
 from anygpu.ir.compose import iota, item, maximum, minimum, where
 from anygpu.ir.dtypes import INT64
-from anygpu.ir.sizes import Size
+from anygpu.ir.symbolic.sizes import Size
 from anygpu.ir.value import Operand, Value
 from anygpu.tensorflow.data_errors import (
     check_below,

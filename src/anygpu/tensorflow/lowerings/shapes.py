@@ -8,7 +8,7 @@ import numpy as np
 
 from anygpu.ir.compose import concat, from_position, full, iota, literal, where
 from anygpu.ir.dtypes import INT32, INT64, INTEGERS, Array, DType, computed_in
-from anygpu.ir.sizes import Size, ceil_div, product
+from anygpu.ir.symbolic.sizes import Size, ceil_div, product
 from anygpu.ir.value import Value, broadcast_shapes
 from anygpu.tensorflow.lowerings.arguments import of_rank, scalar, single, vector
 from anygpu.tensorflow.registry import Shaped, Static, lowers, require

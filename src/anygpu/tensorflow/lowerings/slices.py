@@ -17,7 +17,7 @@ from anygpu.ir.compose import (
     within,
 )
 from anygpu.ir.dtypes import BOOL, INT64
-from anygpu.ir.sizes import Shape, Size, ceil_div, greatest, least, same
+from anygpu.ir.symbolic.sizes import Shape, Size, ceil_div, greatest, least, same
 from anygpu.ir.value import Value, apply
 from anygpu.tensorflow.lowerings.arguments import of_rank, vector
 from anygpu.tensorflow.lowerings.arrays import flipped

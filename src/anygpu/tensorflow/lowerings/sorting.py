@@ -17,8 +17,8 @@ from anygpu.ir.compose import (
     within,
 )
 from anygpu.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
-from anygpu.ir.ordering import argsort, search, take_in_rows
-from anygpu.ir.sizes import Size
+from anygpu.ir.library.ordering import argsort, search, take_in_rows
+from anygpu.ir.symbolic.sizes import Size
 from anygpu.ir.value import Value
 from anygpu.tensorflow.data_errors import (
     check_elements,

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from anygpu.ir.compose import exp, full, iota, maximum, minimum, narrow, pad, where
 from anygpu.ir.dtypes import FLOAT32, INT32, INT64, LARGEST, UINT32, UINT64
+from anygpu.ir.library.ordering import argsort, sort_keys, take_in_rows
 from anygpu.ir.loops import loop
-from anygpu.ir.ordering import argsort, sort_keys, take_in_rows
-from anygpu.ir.sizes import Size
+from anygpu.ir.symbolic.sizes import Size
 from anygpu.ir.value import Value
 from anygpu.tensorflow.data_errors import (
     check_elements,

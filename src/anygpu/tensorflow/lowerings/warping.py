@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from anygpu.ir.compose import concat, full, iota, maximum, minimum, narrow, scatter, where, within
 from anygpu.ir.dtypes import FLOAT32, INT32, INT64, DType
-from anygpu.ir.sizes import Shape, Size, product
+from anygpu.ir.symbolic.sizes import Shape, Size, product
 from anygpu.ir.value import Value, apply
 from anygpu.tensorflow.data_errors import (
     check_below,

@@ -12,7 +12,7 @@ from functools import reduce
 from anygpu.ir.build import known_scalar
 from anygpu.ir.compose import from_position, full
 from anygpu.ir.dtypes import BOOL, INT64
-from anygpu.ir.sizes import Size, ceil_div, greatest, least, never_negative
+from anygpu.ir.symbolic.sizes import Size, ceil_div, greatest, least, never_negative
 from anygpu.ir.value import Value
 from anygpu.tensorflow.registry import require
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from anygpu.ir.sizes import Axis, Size, ceil_div, greatest, hint, least, same
+from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, greatest, hint, least, same
 from anygpu.kernels.language import Builder, Fragment, Operands, Pointer, Tile, index, register_type
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.cpu.left_operands import (

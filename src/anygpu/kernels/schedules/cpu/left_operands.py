@@ -6,7 +6,16 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from anygpu.ir.dtypes import HALVES
-from anygpu.ir.sizes import Atom, Axis, Size, by_position, ceil_div, least, leaves, substitute
+from anygpu.ir.symbolic.sizes import (
+    Atom,
+    Axis,
+    Size,
+    by_position,
+    ceil_div,
+    least,
+    leaves,
+    substitute,
+)
 from anygpu.kernels.language import LONG, Builder, Pointer, Value, functions, index, register_type
 from anygpu.kernels.schedules.cpu.panels import AHEAD
 from anygpu.kernels.schedules.cpu.vectors import aligned, prefetch

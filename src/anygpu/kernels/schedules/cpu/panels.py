@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anygpu.ir.sizes import Axis, Size, ceil_div, least
+from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, least
 from anygpu.kernels.language import (
     INT,
     Builder,

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from anygpu.ir.sizes import Axis, Size, ceil_div, greatest, least, same
+from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, greatest, least, same
 from anygpu.kernels.language import (
     INDEX,
     INT,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from anygpu.ir.dtypes import BOOL
-from anygpu.ir.sizes import Axis, ceil_div, greatest, least, product
+from anygpu.ir.symbolic.sizes import Axis, ceil_div, greatest, least, product
 from anygpu.kernels.language import Builder, Value, functions, memory_type
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.cpu.vectors import sweep, vector_width

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anygpu.ir.sizes import Axis, ceil_div, greatest, least
+from anygpu.ir.symbolic.sizes import Axis, ceil_div, greatest, least
 from anygpu.kernels.language import Builder
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.cpu.reduce import reduce_row

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anygpu.ir.sizes import Axis, ceil_div, greatest, least, product, substitute
+from anygpu.ir.symbolic.sizes import Axis, ceil_div, greatest, least, product, substitute
 from anygpu.kernels.language import Builder
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.cpu.vectors import sweep, vector_width

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anygpu.ir.build import REPLACERS
-from anygpu.ir.sizes import Axis, ceil_div, least
+from anygpu.ir.symbolic.sizes import Axis, ceil_div, least
 from anygpu.kernels.language import INDEX, Builder, all_of, index
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.cpu.vectors import sweep, vector_width

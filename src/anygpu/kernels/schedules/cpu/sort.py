@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anygpu.ir.dtypes import DType
-from anygpu.ir.sizes import Axis, ceil_div, least
+from anygpu.ir.symbolic.sizes import Axis, ceil_div, least
 from anygpu.kernels.language import INDEX, INT, Builder, Pointer, Value, all_of, index, minimum
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.shared.emit import Emitter

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from anygpu.ir.dtypes import INT32
-from anygpu.ir.sizes import Axis, Size, ceil_div, least
+from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, least
 from anygpu.kernels.language import (
     INT,
     Builder,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from anygpu.ir.dtypes import DType
-from anygpu.ir.sizes import Atom, Axis, Size, same, substitute
+from anygpu.ir.symbolic.sizes import Atom, Axis, Size, same, substitute
 from anygpu.kernels.language import Builder, index, register_type
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.shared.emit import Emitter, first_lane

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from anygpu.ir.sizes import Axis, Size, ceil_div, least, same
+from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, least, same
 from anygpu.kernels.language import (
     INT,
     Builder,

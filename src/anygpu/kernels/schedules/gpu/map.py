@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anygpu.ir.dtypes import HALVES
-from anygpu.ir.sizes import Axis, product
+from anygpu.ir.symbolic.sizes import Axis, product
 from anygpu.kernels.language import Builder
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.gpu import transposition

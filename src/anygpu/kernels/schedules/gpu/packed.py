@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from anygpu.ir.dtypes import DType
-from anygpu.ir.sizes import Atom, Axis, Size, leaves, same, substitute
+from anygpu.ir.symbolic.sizes import Atom, Axis, Size, leaves, same, substitute
 from anygpu.kernels.language import Builder, Pointer, Value, call
 from anygpu.kernels.schedules.shared.emit import Emitter, first_lane
 from anygpu.kernels.work import Buffer, Element, Store, elements_of, stride

@@ -11,7 +11,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anygpu.ir.sizes import Axis, Size, Turn, as_factor, ceil_div, least, product, same
+from anygpu.ir.symbolic.sizes import (
+    Axis,
+    Iteration,
+    Size,
+    as_factor,
+    ceil_div,
+    least,
+    product,
+    same,
+)
 from anygpu.kernels.kernel import Repeat, assemble
 from anygpu.kernels.language import (
     INT,
@@ -134,7 +143,7 @@ class _Writer:
         count = work.iteration.extent
         each = self.effort * self.lanes + _PHASE_EFFORT * len(work.active.phases)
         length = max(_EFFORT_PER_LAUNCH // max(each, 1), 1)  # a body may do nothing
-        piece = Turn(f"{work.iteration.name}_piece", as_factor(ceil_div(count, length)))
+        piece = Iteration(f"{work.iteration.name}_piece", as_factor(ceil_div(count, length)))
         with kernel.when(index(piece.expr()).equals(0)):
             for start in work.start:
                 self._pointwise(start, True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from anygpu.ir.dtypes import FLOATS
-from anygpu.ir.sizes import Axis, ceil_div, least, product
+from anygpu.ir.symbolic.sizes import Axis, ceil_div, least, product
 from anygpu.kernels.language import (
     INT,
     UINT,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from anygpu.ir.dtypes import DType
-from anygpu.ir.sizes import Axis, ceil_div, hint, least, product
+from anygpu.ir.symbolic.sizes import Axis, ceil_div, hint, least, product
 from anygpu.kernels.language import INT, Builder, Pointer, all_of, index, register_type
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.gpu.reduce import Team, join

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from anygpu.ir.sizes import Axis, Size, as_factor, ceil_div, least
+from anygpu.ir.symbolic.sizes import Axis, Size, as_factor, ceil_div, least
 from anygpu.kernels.language import INT, Builder, Variable, all_of, index, register_type
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.shared.emit import Emitter

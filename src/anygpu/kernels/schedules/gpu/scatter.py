@@ -8,7 +8,7 @@ import itertools
 from dataclasses import dataclass
 
 from anygpu.ir.dtypes import INT32, INT64
-from anygpu.ir.sizes import Axis, as_factor, ceil_div, least
+from anygpu.ir.symbolic.sizes import Axis, as_factor, ceil_div, least
 from anygpu.kernels.language import (
     INDEX,
     ULONG,

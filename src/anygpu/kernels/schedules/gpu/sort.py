@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from anygpu.ir.sizes import Axis, Size, as_factor, ceil_div, least
+from anygpu.ir.symbolic.sizes import Axis, Size, as_factor, ceil_div, least
 from anygpu.kernels.language import (
     INDEX,
     INT,

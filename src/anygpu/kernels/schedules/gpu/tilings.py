@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from anygpu.ir.sizes import Size, ceil_div, greatest, hint
+from anygpu.ir.symbolic.sizes import Size, ceil_div, greatest, hint
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.work import Contraction, is_affine, roughly_within
 

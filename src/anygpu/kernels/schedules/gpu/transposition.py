@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anygpu.ir.sizes import Atom, Axis, Size, ceil_div, hint, least, product
+from anygpu.ir.symbolic.sizes import Atom, Axis, Size, ceil_div, hint, least, product
 from anygpu.kernels.language import Builder, all_of, index, register_type
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.shared.emit import Emitter

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from anygpu.ir.dtypes import DType
-from anygpu.ir.sizes import Atom, Axis, Size, leaves, same, substitute
+from anygpu.ir.symbolic.sizes import Atom, Axis, Size, leaves, same, substitute
 from anygpu.kernels.language import (
     INDEX,
     LONG,

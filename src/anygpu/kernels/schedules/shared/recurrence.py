@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from anygpu.ir.sizes import (
+from anygpu.ir.symbolic.sizes import (
     Atom,
     Axis,
+    Iteration,
     Size,
-    Turn,
     as_factor,
     hint,
     least,
@@ -58,7 +58,7 @@ class Recurrence:
     the flag is false. Offsets are over the axis "row", and the phases' own axes stay within it."""
 
     rows: Size
-    iteration: Turn
+    iteration: Iteration
     start: tuple[Map, ...]
     active: Body
     flag: Element | None = None

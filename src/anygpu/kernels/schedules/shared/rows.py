@@ -7,8 +7,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from anygpu.ir.positions import axes, ravel
-from anygpu.ir.sizes import Atom, Axis, Shape, Size, as_factor, hint, product
+from anygpu.ir.symbolic.positions import axes, ravel
+from anygpu.ir.symbolic.sizes import Atom, Axis, Shape, Size, as_factor, hint, product
 from anygpu.kernels.language import Builder, Pointer, Space, memory_type
 from anygpu.kernels.schedules.shared.totals import Stage
 from anygpu.kernels.work import (

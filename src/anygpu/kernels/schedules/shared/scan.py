@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from anygpu.ir.build import neutral
-from anygpu.ir.positions import ravel
-from anygpu.ir.sizes import Axis, Size, product
+from anygpu.ir.symbolic.positions import ravel
+from anygpu.ir.symbolic.sizes import Axis, Size, product
 from anygpu.kernels.language import Builder, Value, Variable, call, functions, select
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.work import Buffer, Element, Scan, Store, effort

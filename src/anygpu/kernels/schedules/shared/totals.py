@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from anygpu.ir.build import neutral
 from anygpu.ir.dtypes import DType
-from anygpu.ir.sizes import Atom, Size, product
+from anygpu.ir.symbolic.sizes import Atom, Size, product
 from anygpu.kernels.language import Builder, Value, Variable, functions
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.shared.emit import Emitter

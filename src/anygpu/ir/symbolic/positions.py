@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anygpu.ir.sizes import Atom, Axis, Shape, Size, as_factor, remembered, same, substitute
+from anygpu.ir.symbolic.sizes import (
+    Atom,
+    Axis,
+    Shape,
+    Size,
+    as_factor,
+    remembered,
+    same,
+    substitute,
+)
 
 
 @remembered

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from anygpu.ir.compose import dilated, matmul, narrow, pad
-from anygpu.ir.sizes import Shape, Size, ceil_div, hint, product, same
+from anygpu.ir.symbolic.sizes import Shape, Size, ceil_div, hint, product, same
 from anygpu.ir.value import Value
 
 _MOST_TAPS = 49  # of a depthwise window that is written out

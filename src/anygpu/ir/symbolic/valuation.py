@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Sequence
 
-from anygpu.ir.sizes import Atom, Call, Expr, Guard, Size
+from anygpu.ir.symbolic.sizes import Atom, Call, Expr, Guard, Size
 
 _CALLS: dict[str, Callable[..., int]] = {
     "//": operator.floordiv,

@@ -127,7 +127,7 @@ class Axis(Atom):
         self.memo = extent.memo if isinstance(extent, Expr) else _SHARED
 
 
-class Turn(Axis):
+class Iteration(Axis):
     """The iteration that a loop is at. Views and integers may use it; shapes may not."""
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from anygpu.ir import build
 from anygpu.ir.compose import full, iota, narrow, scatter, where
 from anygpu.ir.dtypes import BOOL, FLOATS, INT64, UINT8
-from anygpu.ir.sizes import Size, greatest, product
+from anygpu.ir.symbolic.sizes import Size, greatest, product
 from anygpu.ir.value import Value
 
 _WAYS = 8  # of each step of a search, which is a pass over memory

@@ -10,9 +10,9 @@ from __future__ import annotations
 
 import math
 
-from anygpu.ir.complex import Complex
 from anygpu.ir.compose import from_position, iota, matmul, minimum, narrow, pad, where
 from anygpu.ir.dtypes import FLOAT32, INT64
+from anygpu.ir.library.complex import Complex
 from anygpu.ir.value import Value, apply
 
 _RADIX = 64  # up to this length, a product costs less than the passes over memory that split it

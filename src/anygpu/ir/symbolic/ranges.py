@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Iterator
 
 from anygpu.ir.dtypes import DType, extremes
-from anygpu.ir.sizes import (
+from anygpu.ir.symbolic.sizes import (
     Atom,
     Axis,
     Call,

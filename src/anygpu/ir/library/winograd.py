@@ -13,9 +13,9 @@ import numpy as np
 
 from anygpu.ir import build
 from anygpu.ir.compose import from_position, matmul, narrow, where
-from anygpu.ir.convolution import DIRECT, Geometry, Method
 from anygpu.ir.dtypes import FLOAT32, INT64, Array, DType
-from anygpu.ir.sizes import Shape, Size, ceil_div, greatest, hint, least, product
+from anygpu.ir.library.convolution import DIRECT, Geometry, Method
+from anygpu.ir.symbolic.sizes import Shape, Size, ceil_div, greatest, hint, least, product
 from anygpu.ir.value import Value
 
 _TILE, _SPAN = 4, 6

@@ -1,0 +1,1 @@
+"""Algorithms written in the primitives, and the reference of the random generator."""

@@ -1,0 +1,1 @@
+"""Symbolic integers: sizes, positions in tensors, their ranges and their values."""
