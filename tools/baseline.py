@@ -15,7 +15,7 @@ from pathlib import Path
 from anygpu.analysis import estimate, offline
 from anygpu.compiler.program import compile_graph
 from anygpu.kernels.profile import PROFILES
-from anygpu.tensorflow.benchmark import models
+from anygpu.tensorflow.benchmark import models, tracing
 
 FILE = Path(__file__).with_name("baseline.json")
 # A release of Keras moves these a little. Spills and shortfalls get no allowance.
@@ -37,9 +37,9 @@ def main() -> int:
     parser.add_argument("--write", action="store_true", help="record the figures")
     options = parser.parse_args()
     baseline, faults = json.loads(FILE.read_text()), []
-    steps = models.traced(list(models.MODELS))
+    steps = tracing.traced([tracing.Training(name) for name in models.MODELS])
     for target in offline.TARGETS if options.all else offline.TARGETS[:1]:
-        for name, step in steps.items():
+        for name, step in zip(models.MODELS, steps, strict=True):
             program = compile_graph(step.graph, PROFILES[target])
             found, key = estimate.figures(program, target), f"{name} for {target}"
             totals, seconds = estimate.totals(program, found), sum(x.seconds for x in found)

@@ -19,7 +19,7 @@ from anygpu.kernels.kernel import program_source
 from anygpu.kernels.profile import PROFILES
 from anygpu.messages import counted, size_text, time_text
 from anygpu.runtime.step_file import SUFFIX
-from anygpu.tensorflow.benchmark import models
+from anygpu.tensorflow.benchmark import models, tracing
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,8 @@ def _graphs(words: Sequence[str]) -> dict[str, Graph]:
     rest = [word for word in words if word not in (*files, *named)]
     graphs = {x.name: x.graph() for x in (cases.matching(rest) if rest or not words else [])}
     graphs |= {file: read(Path(file)).graph for file in files}
-    return graphs | {name: x.graph for name, x in (models.traced(named) if named else {}).items()}
+    steps = tracing.traced([tracing.Training(name) for name in named]) if named else []
+    return graphs | {name: step.graph for name, step in zip(named, steps, strict=True)}
 
 
 def _result(name: str, graph: Graph, target: str, with_source: bool) -> dict[str, Any]:

@@ -43,9 +43,7 @@ def run(options: argparse.Namespace) -> int:
     device, check, results = summary.open_device(), not options.no_check, []
     for path, step in saved:
         try:
-            results.append(
-                (path, steps.measure(device, step, options.rounds, not options.no_check))
-            )
+            results.append((path, steps.measure(device, step, options.rounds, check)))
         except AnalysisError as error:
             raise CommandError(f"cannot run {path}: {error}") from None
         except MemoryError as error:

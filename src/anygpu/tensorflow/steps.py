@@ -27,8 +27,8 @@ _collectors: list[list[SavedStep]] = []
 
 @contextmanager
 def only_tracing() -> Iterator[list[SavedStep]]:
-    """Collects the training steps, without statistics of their inputs. Nothing is compiled or
-    launched meanwhile, so all results on the device mean nothing."""
+    """Collects the training steps instead of compiling and running them, so their results mean
+    nothing. All else runs, which gives their inputs the statistics of a first step."""
     _collectors.append([])
     try:
         yield _collectors[-1]
@@ -52,15 +52,12 @@ def prepare(
     cluster_arguments: Sequence[Argument] | None,
 ) -> Executable:
     """`cluster_arguments` is None for a single op."""
-    if _collectors:
-        if cluster_arguments is not None and _updates_a_matrix(graph):
-            _collectors[-1].append(
-                SavedStep(graph, scope, tuple(map(_clean_record, slots.values())))
-            )
-        return Executable(Program((), (), (), {}), scope, device, [], [])
-    if cluster_arguments is not None and (folder := settings().save_steps):
-        spreads = (_spread(device, cluster_arguments, slot) for slot in slots.values())
-        save(folder, SavedStep(graph, scope, tuple(spreads)))
+    if cluster_arguments is not None:
+        if _collectors and _updates_a_matrix(graph):
+            _collectors[-1].append(_described(device, graph, scope, slots, cluster_arguments))
+            return Executable(Program((), (), (), {}), scope, device, [], [])
+        if folder := settings().save_steps:
+            save(folder, _described(device, graph, scope, slots, cluster_arguments))
     return preparing.prepare(
         device,
         graph,
@@ -70,6 +67,16 @@ def prepare(
         may_tune=cluster_arguments is not None,
         may_reorder=not is_deterministic(),
     )
+
+
+def _described(
+    device: Device,
+    graph: Graph,
+    scope: Scope,
+    slots: Mapping[Node, Slot],
+    arguments: Sequence[Argument],
+) -> SavedStep:
+    return SavedStep(graph, scope, tuple(_spread(device, arguments, x) for x in slots.values()))
 
 
 def _clean_record(slot: Slot) -> Spread:

@@ -1,0 +1,1 @@
+"""The kit's code. Only the workers import anygpu, a driver or PyTorch."""
