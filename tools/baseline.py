@@ -12,12 +12,14 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from anygpu.analysis import estimate, offline
+from anygpu.analysis import estimate
 from anygpu.compiler.program import compile_graph
 from anygpu.kernels.profile import PROFILES
 from anygpu.tensorflow.benchmark import models, tracing
 
 FILE = Path(__file__).with_name("baseline.json")
+# Each takes minutes. `anygpu inspect` takes the other targets too.
+TARGETS = ("gfx803", "gfx900", "gfx1010", "sm61", "gen9")
 # A release of Keras moves these a little. Spills and shortfalls get no allowance.
 ALLOWANCES = {"launches": 0.02, "bytes_moved": 0.02, "peak_memory": 0.02}
 
@@ -38,7 +40,7 @@ def main() -> int:
     options = parser.parse_args()
     baseline, faults = json.loads(FILE.read_text()), []
     steps = tracing.traced([tracing.Training(name) for name in models.MODELS])
-    for target in offline.TARGETS if options.all else offline.TARGETS[:1]:
+    for target in TARGETS if options.all else TARGETS[:1]:
         for name, step in zip(models.MODELS, steps, strict=True):
             program = compile_graph(step.graph, PROFILES[target])
             found, key = estimate.figures(program, target), f"{name} for {target}"

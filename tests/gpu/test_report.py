@@ -37,11 +37,18 @@ def target(request):
     return request.param
 
 
+def test_every_card_has_a_profile_a_target_and_figures():
+    assert {*offline.TARGETS} == {*estimate.CARDS} == {*PROFILES} - {"minimal"}
+    assert all(x.units == PROFILES[name].compute_units for name, x in estimate.CARDS.items())
+
+
 def test_a_large_product_meets_the_aims_and_a_planted_spill_shows(target):
     product = program(compose.matmul, (4096, 4096), (4096, 4096), profile=PROFILES[target])
     (found,) = estimate.figures(product, target)
     assert list(found.shortfalls()) == []
-    assert found.report.local_bytes > 8000 and found.report.multiply_add_share > 0.65
+    assert found.report.local_bytes > 8000
+    if target != "dg2":  # ocloc 22.43 gives no share for it
+        assert found.report.multiply_add_share > 0.65
     card = estimate.CARDS[target]
     assert 1 < found.seconds / (4096**3 / (card.lanes * card.hertz)) < 2.5
 
@@ -84,8 +91,9 @@ def test_inspect_names_a_kernel_that_misses_an_aim(capsys):
 
 def test_the_baseline_has_each_model_and_fails_only_what_got_worse():
     baseline = json.loads((TOOLS / "baseline.json").read_text())
-    assert {*baseline} == {f"{x} for {y}" for x in models.MODELS for y in offline.TARGETS}
-    regressions, old = runpy.run_path(TOOLS / "baseline.py")["regressions"], baseline.popitem()[1]
+    tool = runpy.run_path(TOOLS / "baseline.py")
+    assert {*baseline} == {f"{x} for {y}" for x in models.MODELS for y in tool["TARGETS"]}
+    regressions, old = tool["regressions"], baseline.popitem()[1]
     assert not list(regressions(old, {name: figure // 2 for name, figure in old.items()}))
     for name, figure in old.items():
         (fault,) = regressions(old, old | {name: figure + figure // 20 + 1})

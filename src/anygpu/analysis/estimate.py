@@ -21,7 +21,7 @@ from anygpu.kernels.kernel import Kernel, Launches, Repeat
 
 class Card(NamedTuple):
     name: str
-    units: int  # that each run whole work-groups; Intel's are subslices of 8 EUs
+    units: int  # that each run whole work-groups; Intel's are subslices
     lanes: int  # multiply-adds in a cycle
     hertz: float  # boosted
     bandwidth: float  # bytes in a second
@@ -31,8 +31,17 @@ CARDS = {
     "gfx803": Card("RX 580", 36, 2304, 1340e6, 256e9),
     "gfx900": Card("RX Vega 64", 64, 4096, 1546e6, 484e9),
     "gfx1010": Card("RX 5700", 36, 2304, 1725e6, 448e9),
+    "gfx1030": Card("RX 6800 XT", 72, 4608, 2250e6, 512e9),
+    # The next two can double their lanes by issuing instructions in pairs, which is left out.
+    "gfx1100": Card("RX 7900 XTX", 96, 6144, 2500e6, 960e9),
+    "gfx1201": Card("RX 9070 XT", 64, 4096, 2970e6, 640e9),
     "sm61": Card("GTX 1050", 5, 640, 1455e6, 112e9),
+    "sm75": Card("RTX 2060", 30, 1920, 1680e6, 336e9),
+    "sm86": Card("RTX 3060", 28, 3584, 1777e6, 360e9),
+    "sm120": Card("RTX 5070", 48, 6144, 2512e6, 672e9),
     "gen9": Card("HD 620", 3, 192, 1050e6, 34e9),
+    "gen12": Card("Iris Xe", 6, 768, 1300e6, 68e9),
+    "dg2": Card("Arc A770", 32, 4096, 2100e6, 560e9),
 }
 LAUNCH_SECONDS = 10e-6
 _LATENCY_SECONDS = 0.4e-6  # of a load that the next turn of a loop waits for

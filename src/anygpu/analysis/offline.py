@@ -14,13 +14,45 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from anygpu.analysis.errors import AnalysisError
 from anygpu.kernels.kernel import Kernel, program_source
 from anygpu.messages import progress
 from anygpu.runtime import cache
 
-TARGETS = ("gfx803", "gfx900", "gfx1010", "sm61", "gen9")
+
+class _Multiprocessor(NamedTuple):
+    """What one of NVIDIA's can hold."""
+
+    groups: int
+    warps: int
+    local_bytes: int
+    ptx_for: str  # clang 19 does not know the newest, whose ptxas takes older PTX
+
+
+class _Subslice(NamedTuple):
+    """Intel's unit that runs whole work-groups."""
+
+    device: str  # for ocloc
+    execution_units: int
+    threads: int  # of each execution unit
+    local_bytes: int
+
+
+_AMD = ("gfx803", "gfx900", "gfx1010", "gfx1030", "gfx1100", "gfx1201")
+_NVIDIA = {
+    "sm61": _Multiprocessor(32, 64, 96 << 10, "sm_61"),
+    "sm75": _Multiprocessor(16, 32, 64 << 10, "sm_75"),
+    "sm86": _Multiprocessor(16, 48, 100 << 10, "sm_86"),
+    "sm120": _Multiprocessor(24, 48, 100 << 10, "sm_86"),
+}
+_INTEL = {
+    "gen9": _Subslice("kbl", 8, 7, 64 << 10),
+    "gen12": _Subslice("tgllp", 16, 7, 64 << 10),
+    "dg2": _Subslice("acm-g10", 16, 8, 128 << 10),
+}
+TARGETS = (*_AMD, *_NVIDIA, *_INTEL)
 
 _OPTIONS = ("-cl-std=CL1.2", "-cl-denorms-are-zero", "-w")
 _PER_CALL = 24  # kernels; a compiler takes as long to start as to compile a few
@@ -70,11 +102,11 @@ def reports(kernels: Iterable[Kernel], target: str) -> dict[str, Report]:
 def _compiler(target: str) -> functools.partial[list[Report]]:
     """Its first argument lists the tools."""
     clang = shutil.which("clang-19") or shutil.which("clang")
-    if target == "gen9":
+    if target in _INTEL:
         if not (ocloc := shutil.which("ocloc")):
             raise AnalysisError("this needs ocloc (Debian: intel-opencl-icd)")
-        return functools.partial(_for_intel, [ocloc])
-    if target == "sm61":
+        return functools.partial(_for_intel, [ocloc], _INTEL[target])
+    if target in _NVIDIA:
         # CUDA 13 no longer compiles for Pascal, so the wheel's ptxas comes first.
         wheel = Path(sysconfig.get_path("purelib"), "nvidia/cuda_nvcc/bin")
         ptxas = shutil.which("ptxas", path=wheel) or shutil.which("ptxas")
@@ -83,14 +115,31 @@ def _compiler(target: str) -> functools.partial[list[Report]]:
                 "this needs clang, libclc (Debian: clang-19 libclc-15) "
                 "and CUDA 12's ptxas (pip: nvidia-cuda-nvcc-cu12)"
             )
-        return functools.partial(_for_nvidia, [clang, ptxas])
+        return functools.partial(_for_nvidia, [clang, ptxas], target)
     folders = [x.parent for pattern in _ROCM_FOLDERS for x in Path("/").glob(f"{pattern}/ocml.bc")]
     if not clang or not folders:
         raise AnalysisError(
             "this needs clang and ROCm's device libraries (Debian: clang-19 rocm-device-libs)"
         )
-    options = [f"-mcpu={target}", f"--rocm-device-lib-path={folders[0]}"]
+    options = [f"-mcpu={target}", *_rocm_libraries(folders[0], target)]
     return functools.partial(_for_amd, [clang, *options])
+
+
+def _rocm_libraries(folder: Path, target: str) -> list[str]:
+    """Libraries that are older than the target can serve it as they serve RDNA 2.
+
+    They hold no machine code, and read the version only to choose among forms of a function.
+    """
+    if (folder / f"oclc_isa_version_{target.removeprefix('gfx')}.bc").exists():
+        return [f"--rocm-device-lib-path={folder}"]
+    switches = ["daz_opt_on", "unsafe_math_off", "finite_only_off", "correctly_rounded_sqrt_off"]
+    switches += ["wavefrontsize64_off", "isa_version_1030", "abi_version_400"]
+    names = ["opencl", "ocml", "ockl", *(f"oclc_{switch}" for switch in switches)]
+    return ["-nogpulib", *(word for name in names for word in _linked(folder / f"{name}.bc"))]
+
+
+def _linked(library: Path) -> list[str]:
+    return ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(library)]
 
 
 def _output(command: Sequence[str], text: str = "", folder: str | None = None) -> str:
@@ -140,21 +189,22 @@ def _for_amd(command: Sequence[str], kernels: Sequence[Kernel]) -> list[Report]:
     return [read(codes[x.name], notes[x.name]) for x in kernels]
 
 
-def _for_nvidia(tools: Sequence[str], kernels: Sequence[Kernel]) -> list[Report]:
+def _for_nvidia(tools: Sequence[str], target: str, kernels: Sequence[Kernel]) -> list[Report]:
     """The share is that of the PTX, since no tool here reads the final instructions."""
-    target = ["-target", "nvptx64-unknown-nvidiacl", "-march=sm_61", "-nogpulib"]
-    library = ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(_LIBCLC)]
-    ptx = _clang([tools[0], *target, *library], kernels)
+    limits, architecture = _NVIDIA[target], target.replace("sm", "sm_")
+    options = ["-target", "nvptx64-unknown-nvidiacl", f"-march={limits.ptx_for}", "-nogpulib"]
+    ptx = _clang([tools[0], *options, *_linked(_LIBCLC)], kernels)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.ptx").write_text(ptx)
-        log = _output([tools[1], "-v", "-arch=sm_61", "k.ptx"], folder=folder)
+        log = _output([tools[1], "-v", f"-arch={architecture}", "k.ptx"], folder=folder)
     codes, notes = _sections(r"\.entry (\w+)", ptx), _sections(r"entry function '(\w+)'", log)
 
     def read(kernel: Kernel, note: str) -> Report:
         registers, local = _number(r"(\d+) registers", note), _number(r"(\d+) bytes smem", note, 0)
         warps = -(-kernel.group // 32)
         by_registers = 65536 // (-(-registers // 8) * 256 * warps)
-        groups = min(32, 64 // warps, by_registers, (96 << 10) // max(local, 1))
+        by_local = limits.local_bytes // max(local, 1)
+        groups = min(limits.groups, limits.warps // warps, by_registers, by_local)
         share = _share_between_jumps(codes[kernel.name], r"(fma|mad)\.\S*f32", r"\t[a-z@]")
         spills = _number(r"(\d+) bytes stack frame", note) // 4
         return Report(registers, spills, local, groups * warps / 4, share)
@@ -162,16 +212,16 @@ def _for_nvidia(tools: Sequence[str], kernels: Sequence[Kernel]) -> list[Report]
     return [read(x, notes[x.name]) for x in kernels]
 
 
-def _for_intel(tools: Sequence[str], kernels: Sequence[Kernel]) -> list[Report]:
+def _for_intel(tools: Sequence[str], unit: _Subslice, kernels: Sequence[Kernel]) -> list[Report]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.cl").write_text(program_source(kernels))
         files = ["-file", "k.cl", "-output", "k", "-output_no_suffix", "--format", "zebin"]
-        options = ["-device", "kbl", "-options", " ".join(_OPTIONS[:2])]
+        options = ["-device", unit.device, "-options", " ".join(_OPTIONS[:2])]
         log = _output([tools[0], "compile", *files, *options], folder=folder)
         # ocloc asks for its disassembler by a name that only a development package has.
         for library in list(Path("/usr/lib").glob("*/libiga64.so.[0-9]"))[:1]:
             Path(folder, "libiga64.so").symlink_to(library)
-        command = [tools[0], "disasm", "-file", "k", "-device", "kbl", "-dump", "."]
+        command = [tools[0], "disasm", "-file", "k", "-device", unit.device, "-dump", "."]
         _output(["env", f"LD_LIBRARY_PATH={folder}", *command], folder=folder)
         listed = Path(folder, ".ze_info").read_text().partition("kernels_misc_info")[0]
         codes = {x.name.split(".")[2]: x.read_text("latin-1") for x in Path(folder).glob(".text.*")}
@@ -180,12 +230,12 @@ def _for_intel(tools: Sequence[str], kernels: Sequence[Kernel]) -> list[Report]:
     def read(kernel: Kernel, note: str) -> Report:
         lanes, local = _number(r"simd_size: +(\d+)", note), _number(r"slm_size: +(\d+)", note, 0)
         threads, taken = -(-kernel.group // lanes), 1 << (max(local, 1) - 1).bit_length()
-        groups = min(56 // threads, (64 << 10) // taken)  # on a subslice of 8 EUs
+        groups = min(unit.execution_units * unit.threads // threads, unit.local_bytes // taken)
         spilled = _number(rf"{kernel.name} .* spilled around (\d+)", log, 0)
         private = sum(map(int, re.findall(r"usage: +\w+_space\s+size: +(\d+)", note)))
         spills = max(spilled, -(-private // (4 * lanes)))
         share = _share_between_jumps(codes.get(kernel.name, ""), r"\bmad \(", r".*\(\d+\|M")
-        return Report(1024 // lanes, spills, local, groups * threads / 8, share)
+        return Report(1024 // lanes, spills, local, groups * threads / unit.execution_units, share)
 
     return [read(x, notes[x.name]) for x in kernels]
 
@@ -208,8 +258,8 @@ def multiply_add_share(assembly: str) -> float | None:
         if member := re.search(r"in Loop: Header=(\w+)|Loop Header: Depth", line):
             current = loops.setdefault(member[1] or label, [])
         elif current is not None and re.match(r"\t[a-z]", line):
-            current.append(line)
-    return _share(loops.values(), re.compile(r"v_(mac|mad|fma|fmac)_(mix_)?f32").search)
+            current += line.split("::")  # since RDNA 3, two can be issued as one
+    return _share(loops.values(), re.compile(r"v_(dual_)?(mac|mad|fma|fmac)_(mix_)?f32").search)
 
 
 def _share_between_jumps(assembly: str, multiply_add: str, instruction: str) -> float | None:
