@@ -99,14 +99,16 @@ def _train(opened: Device, manifest: Manifest, wanted: Step) -> Result:
         facts: Result = {"first_step": time.monotonic() - start}
         facts |= {"launches": opened.launches - before, "reserved": opened.reserved}
         facts |= {"plainer_schedules": sorted(opened.retreats)}
-        if steps.digest(arrays) == wanted.inputs_digest:
-            norms = steps.norms(step.graph, arrays, ready.results())
-            if fault := steps.fault_in(norms, wanted.norms, wanted.precision):
-                return facts | {"status": "failed", "reason": fault}
-            facts["deviation"] = steps.deviation(norms, wanted.norms)
-        else:
-            facts["unchecked"] = "this NumPy draws other inputs than the builder's"
+        norms = steps.norms(step.graph, arrays, ready.results())
         times = shared.timed(ready.launch, opened.finish, manifest)
-        if not np.isfinite(steps.norms(step.graph, arrays, ready.results())).all():
-            return facts | {"status": "failed", "reason": "training reached an infinity or a NaN"}
-    return facts | times
+        is_finite = np.isfinite(steps.norms(step.graph, arrays, ready.results())).all()
+    fault = "" if is_finite else "training reached an infinity or a NaN"
+    if steps.digest(arrays) == wanted.inputs_digest:
+        facts |= {"deviation": steps.deviation(norms, wanted.norms), "norms": norms}
+        fault = steps.fault_in(norms, wanted.norms, wanted.precision) or fault
+    else:
+        facts["unchecked"] = "this NumPy draws other inputs than the builder's"
+    # The rounds stay in the JSON: a borrowed card may be gone by the time the fault is understood.
+    return facts | (
+        {"status": "failed", "reason": fault, "rounds": times["rounds"]} if fault else times
+    )
