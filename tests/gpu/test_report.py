@@ -46,9 +46,7 @@ def test_a_large_product_meets_the_aims_and_a_planted_spill_shows(target):
     product = program(compose.matmul, (4096, 4096), (4096, 4096), profile=PROFILES[target])
     (found,) = estimate.figures(product, target)
     assert list(found.shortfalls()) == []
-    assert found.report.local_bytes > 8000
-    if target != "dg2":  # ocloc 22.43 gives no share for it
-        assert found.report.multiply_add_share > 0.65
+    assert found.report.local_bytes > 8000 and found.report.multiply_add_share > 0.65
     card = estimate.CARDS[target]
     assert 1 < found.seconds / (4096**3 / (card.lanes * card.hertz)) < 2.5
 

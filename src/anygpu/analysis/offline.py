@@ -236,7 +236,8 @@ def _for_intel(tools: Sequence[str], unit: _Subslice, kernels: Sequence[Kernel])
         spaces = re.findall(r"usage: +\w+_space\s+size: +(\d+)(\s+is_simt_thread: +true)?", note)
         private = sum(int(size) * (lanes if is_each else 1) for size, is_each in spaces)
         spills = max(spilled, -(-private // (4 * lanes)))
-        share = _share_between_jumps(codes.get(kernel.name, ""), r"\bmad \(", r".*\(\d+\|M")
+        instruction = r".*(\(\d+\|M|\bjmpi\b)"  # all others name their lanes
+        share = _share_between_jumps(codes.get(kernel.name, ""), r"\bmad \(", instruction)
         return Report(1024 // lanes, spills, local, groups * threads / unit.execution_units, share)
 
     return [read(x, notes[x.name]) for x in kernels]
