@@ -11,7 +11,7 @@ import numpy as np
 from anygpu.analysis import steps as saved_steps
 from anygpu.analysis.cases.case import Case
 from anygpu.cli import summary
-from anygpu.ir.sizes import Scope
+from anygpu.ir.symbolic.sizes import Scope
 from anygpu.runtime import peaks, step_file
 from anygpu.runtime.device import Device
 from anygpu.runtime.devices import discovery

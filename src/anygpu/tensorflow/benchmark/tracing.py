@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anygpu.analysis.errors import AnalysisError
-from anygpu.ir.sizes import hint
+from anygpu.ir.symbolic.sizes import hint
 from anygpu.runtime import step_file
 from anygpu.runtime.devices import children
 from anygpu.runtime.step_file import SavedStep
