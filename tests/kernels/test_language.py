@@ -95,7 +95,7 @@ def run(device_as, monkeypatch):
     def run(write, array, group=0):
         def schedule(work, title, profile):
             kernel, (store,) = Builder(), work.stores
-            source = kernel.buffer(store.element.operands[0].detail)
+            source = kernel.buffer(store.element.operands[0].buffer)
             write(kernel, source, kernel.buffer(store.buffer, True), kernel.item(array.size))
             return [kernel.finish(title, array.size, array.size, group)]
 

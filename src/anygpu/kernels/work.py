@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import ClassVar, Literal
 
 from anygpu.ir.dtypes import DType
 from anygpu.ir.symbolic.sizes import (
@@ -37,19 +37,53 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False)
 class Element:
-    """One scalar of a computation.
+    """One scalar of a computation. Each kind has a subclass.
 
-    `detail` is the number of a constant, the buffer of a load, or the name of an applied function.
-    A "total" is a finished sum of the reduction or contraction; its detail tells which.
-    The operands of a load or
-    a position are the values of the `Lookup`s in its offset.
+    The operands of a load or a position are the values of the `Lookup`s in its offset.
     """
 
-    kind: Literal["constant", "position", "load", "apply", "cast", "bitcast", "total"]
+    kind: ClassVar[Literal["constant", "position", "load", "apply", "cast", "bitcast", "total"]]
     dtype: DType
     operands: tuple[Element, ...] = ()
-    detail: Any = None
     offset: Size = 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Constant(Element):
+    kind = "constant"
+    number: float
+
+
+class Position(Element):
+    kind = "position"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Load(Element):
+    kind = "load"
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Apply(Element):
+    kind = "apply"
+    function: str
+
+
+class Cast(Element):
+    kind = "cast"
+
+
+class Bitcast(Element):
+    kind = "bitcast"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Total(Element):
+    """A finished sum of the reduction or contraction."""
+
+    kind = "total"
+    index: int = 0  # among the totals of one pass
 
 
 class Lookup(Axis):
@@ -60,15 +94,12 @@ class Lookup(Axis):
         self.element, self.memo = element, None
 
 
-def addressed(
-    kind: Literal["position", "load"], dtype: DType, offset: Size, detail: Any
-) -> Element:
-    lookups = tuple(atom.element for atom in leaves(offset) if isinstance(atom, Lookup))
-    return Element(kind, dtype, lookups, detail, offset)
+def lookups_in(offset: Size) -> tuple[Element, ...]:
+    return tuple(atom.element for atom in leaves(offset) if isinstance(atom, Lookup))
 
 
-def load(buffer: Buffer, offset: Size) -> Element:
-    return addressed("load", buffer.dtype, offset, buffer)
+def load(buffer: Buffer, offset: Size) -> Load:
+    return Load(buffer.dtype, lookups_in(offset), offset, buffer=buffer)
 
 
 @dataclass(frozen=True)
@@ -145,7 +176,7 @@ class Scatter:
 
     @property
     def is_in_place(self) -> bool:
-        return self.first.kind == "load" and self.first.detail is self.target
+        return isinstance(self.first, Load) and self.first.buffer is self.target
 
     @property
     def update_effort(self) -> Size:

@@ -18,7 +18,7 @@ from anygpu.kernels.kernel import Kernel, assemble
 from anygpu.kernels.profile import Choice
 from anygpu.kernels.schedules import choices
 from anygpu.kernels.section import Tunable
-from anygpu.kernels.work import Buffer, Contraction, elements_of
+from anygpu.kernels.work import Buffer, Contraction, Load, elements_of
 from anygpu.messages import counted, say
 from anygpu.runtime import cache, timing
 from anygpu.runtime.device import Device
@@ -153,7 +153,7 @@ def _titles(kernels: Iterable[Kernel]) -> list[str]:
 
 def _buffers(work: Contraction) -> list[Buffer]:
     elements = elements_of([work.a, work.b, *(store.element for store in work.stores)])
-    read = [x.detail for x in elements if x.kind == "load"]
+    read = [x.buffer for x in elements if isinstance(x, Load)]
     return list(dict.fromkeys([*read, *(store.buffer for store in work.stores)]))
 
 

@@ -25,6 +25,7 @@ from anygpu.kernels.schedules.shared.recurrence import CrossRowDependence
 from anygpu.kernels.schedules.shared.rows import Phase, Rows, row_number
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import (
+    Apply,
     Contraction,
     Element,
     Map,
@@ -34,6 +35,7 @@ from anygpu.kernels.work import (
     Scatter,
     Sort,
     Store,
+    Total,
     Work,
     elements_of,
     loops_of,
@@ -61,7 +63,7 @@ def scheduled(work: Work, profile: Profile) -> list[Section]:
 
 def _title(family: str, stores: Sequence[Store], *more: Element) -> str:
     elements = elements_of([*more, *(store.element for store in stores)])
-    names = dict.fromkeys(element.detail for element in elements if element.kind == "apply")
+    names = dict.fromkeys(x.function for x in elements if isinstance(x, Apply))
     return "_".join([family, *list(names)[:3]])
 
 
@@ -129,7 +131,7 @@ class _Group:
         found = []
         for k, node in enumerate(self.members):
             if node.op in (Op.REDUCE, Op.CONTRACT):
-                element = Element("total", node.dtype, detail=k)
+                element: Element = Total(node.dtype, index=k)
             else:
                 element = self.inliner.compute(node, offset)
             self.inliner.provide(node, offset, element)

@@ -20,7 +20,18 @@ from anygpu.ir.graph import (
 from anygpu.ir.loops import LoopNode
 from anygpu.ir.symbolic.positions import at, ravel, unravel
 from anygpu.ir.symbolic.sizes import Expr, Size, as_factor, product
-from anygpu.kernels.work import Buffer, Element, Lookup, addressed, load
+from anygpu.kernels.work import (
+    Apply,
+    Bitcast,
+    Buffer,
+    Cast,
+    Constant,
+    Element,
+    Lookup,
+    Position,
+    load,
+    lookups_in,
+)
 
 
 @dataclass(frozen=True)
@@ -71,7 +82,7 @@ class Inliner:
     def compute(self, node: Node, offset: Size) -> Element:
         match node:
             case ConstantNode():
-                return _number(node.number, node.dtype)
+                return _number(node.number.item(), node.dtype)
             case LiteralNode():
                 return _choice(node, offset)
             case IndexNode():
@@ -85,9 +96,9 @@ class Inliner:
                 return self._take(node, offset)
         operands = tuple(self.read(operand, offset) for operand in node.operands)
         if isinstance(node, ApplyNode):
-            return Element("apply", node.dtype, operands, node.function)
+            return Apply(node.dtype, operands, function=node.function)
         assert node.op in (Op.CAST, Op.BITCAST), f"{node.op} cannot be inlined"
-        return Element("cast" if node.op is Op.CAST else "bitcast", node.dtype, operands)
+        return (Cast if node.op is Op.CAST else Bitcast)(node.dtype, operands)
 
     def _take(self, node: TakeNode, offset: Size) -> Element:
         (source, indices), axis = node.operands, node.axis
@@ -101,13 +112,13 @@ class Inliner:
 
 
 def _position(value: Size) -> Element:
-    return addressed("position", INT64, value, None)
+    return Position(INT64, lookups_in(value), value)
 
 
-def _number(number: object, dtype: DType) -> Element:
+def _number(number: float | Expr, dtype: DType) -> Element:
     if isinstance(number, Expr):
-        return Element("cast", dtype, (_position(number),))
-    return Element("constant", dtype, detail=number)
+        return Cast(dtype, (_position(number),))
+    return Constant(dtype, number=number)
 
 
 def _choice(literal: LiteralNode, offset: Size) -> Element:
@@ -116,6 +127,6 @@ def _choice(literal: LiteralNode, offset: Size) -> Element:
         return numbers[offset]
     position, result = _position(offset), numbers[-1]
     for k in range(int(product(literal.shape)) - 1):
-        here = Element("apply", BOOL, (position, _number(k, INT64)), "equal")
-        result = Element("apply", literal.dtype, (here, numbers[k], result), "select")
+        here = Apply(BOOL, (position, _number(k, INT64)), function="equal")
+        result = Apply(literal.dtype, (here, numbers[k], result), function="select")
     return result

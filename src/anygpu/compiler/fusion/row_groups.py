@@ -100,7 +100,7 @@ def _keeps_rows_apart(work: Rows) -> bool:
     offsets: dict[Buffer, list[Size]] = {}
     users: dict[Buffer, set[int]] = {}
     for k, phase in enumerate(work.phases):
-        loads = [(x.detail, x.offset) for x in loads_of(phase)]
+        loads = [(x.buffer, x.offset) for x in loads_of(phase)]
         for buffer, offset in (*loads, *((x.buffer, x.offset) for x in phase.stores)):
             offsets.setdefault(buffer, []).append(offset)
             users.setdefault(buffer, set()).add(k)

@@ -15,12 +15,12 @@ from anygpu.kernels.schedules.gpu import contract as contract_gpu
 from anygpu.kernels.schedules.gpu import tilings
 from anygpu.kernels.schedules.gpu.tilings import Tiling
 from anygpu.kernels.section import Section, Tunable
-from anygpu.kernels.work import Buffer, Contraction, Element, Reduction, Store, load
+from anygpu.kernels.work import Apply, Buffer, Contraction, Reduction, Store, Total, load
 
 
 def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
     if profile.is_plain:
-        term = Element("apply", work.a.dtype, (work.a, work.b), "multiply")
+        term = Apply(work.a.dtype, (work.a, work.b), function="multiply")
         sums = Reduction((work.batch, work.m, work.n), work.stores, (work.k,), "add", term)
         return reduce.schedule(sums, title, profile)
     sections = with_choice(work, title, profile, ())
@@ -70,7 +70,7 @@ def _in_parts(work: Contraction, length: Size) -> tuple[Contraction, Axis, Reduc
     shape = (part.extent, *(axis.extent for axis in kept))
     partials = Buffer(work.a.dtype, product(shape))
     place, again = (ravel([x.expr() for x in (first, *kept)], shape) for first in (part, parts))
-    split = replace(work, stores=(Store(partials, place, Element("total", partials.dtype)),))
+    split = replace(work, stores=(Store(partials, place, Total(partials.dtype)),))
     return split, part, Reduction(kept, work.stores, (parts,), "add", load(partials, again))
 
 

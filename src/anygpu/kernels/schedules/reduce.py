@@ -27,9 +27,9 @@ from anygpu.kernels.schedules.shared.totals import Stage
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import (
     Buffer,
-    Element,
     Reduction,
     Store,
+    Total,
     load,
     merge_axes,
     offsets_of,
@@ -70,7 +70,7 @@ def schedule(work: Reduction, title: str, profile: Profile) -> list[Section]:
         return ravel([axis.expr() for axis in order], tuple(axis.extent for axis in order))
 
     stores = tuple(
-        Store(buffer, place(merged.axes, part), Element("total", whole.dtype, detail=k))
+        Store(buffer, place(merged.axes, part), Total(whole.dtype, index=k))
         for k, buffer in enumerate(partials)
     )
     start = part.expr() * chunk

@@ -20,7 +20,7 @@ from anygpu.kernels.language import LONG, Builder, Pointer, Value, functions, in
 from anygpu.kernels.schedules.cpu.panels import AHEAD
 from anygpu.kernels.schedules.cpu.vectors import aligned, prefetch
 from anygpu.kernels.schedules.shared.emit import Emitter
-from anygpu.kernels.work import Contraction, Element, elements_of, stride
+from anygpu.kernels.work import Contraction, Element, Load, elements_of, stride
 
 # Called with a line of the slab, it gives what loads the value for each row of the tile.
 Reader: TypeAlias = Callable[[Size], Callable[[int], Value]]
@@ -110,7 +110,9 @@ class ByTable(InPlace):
 
     def __init__(self, work: Contraction, rows: int, deepest: int) -> None:
         super().__init__(work, rows)
-        self._deepest, self._load = deepest, self._loaded(work.a)
+        load = self._loaded(work.a)
+        assert isinstance(load, Load)  # see `takes`
+        self._deepest, self._load = deepest, load
         self._start = substitute(self._load.offset, {work.k: 0})
 
     @staticmethod
@@ -137,7 +139,7 @@ class ByTable(InPlace):
             self._shifts[line] = substitute(self._load.offset - self._start, {work.m: 0})
 
     def reader(self, slab: Slab, top: Size) -> Reader:
-        kernel, work, source = slab.kernel, self.work, slab.kernel.buffer(self._load.detail)
+        kernel, work, source = slab.kernel, self.work, slab.kernel.buffer(self._load.buffer)
         rows = [self._row(kernel, top, row) for row in range(self.rows)]
         starts = [source + substitute(self._start, {work.m: row}) for row in rows]
         windows = [kernel.pointer("window", start) for start in starts]

@@ -9,7 +9,7 @@ from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.cpu.vectors import sweep, vector_width
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.section import Section
-from anygpu.kernels.work import Element, Scatter, Store, effort, load
+from anygpu.kernels.work import Apply, Element, Scatter, Store, effort, load
 
 _STRIP = 32  # columns: CPUs fetch cache lines in pairs, which threads should not share
 
@@ -36,7 +36,7 @@ def schedule(work: Scatter, title: str, profile: Profile) -> list[Section]:
         total += work.target.count * (effort((), work.first) + 1)
         with kernel.loop(work.row, top, bottom):
             store(work.first)
-    combined = Element("apply", dtype, (load(work.target, offset), work.value), work.function)
+    combined = Apply(dtype, (load(work.target, offset), work.value), function=work.function)
     with kernel.loop(work.update, 0, work.update.extent):
         row = Emitter(kernel).value(work.index)
         with kernel.when(all_of(row >= index(top), row < bottom)):

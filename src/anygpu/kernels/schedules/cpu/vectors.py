@@ -9,7 +9,7 @@ from anygpu.ir.symbolic.sizes import Atom, Axis, Size, same, substitute
 from anygpu.kernels.language import Builder, index, register_type
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.shared.emit import Emitter, first_lane
-from anygpu.kernels.work import Element, elements_of
+from anygpu.kernels.work import Element, Load, elements_of
 
 
 def vector_width(profile: Profile, extent: Size, dtype: DType | None = None) -> int:
@@ -50,5 +50,5 @@ def aligned(
 def prefetch(kernel: Builder, element: Element, at: Mapping[Atom, Size]) -> None:
     """For reads that jump further than a CPU's own prefetcher follows."""
     for load in elements_of([element]):
-        if load.kind == "load" and not load.operands:
-            kernel.buffer(load.detail).prefetch(substitute(load.offset, at))
+        if isinstance(load, Load) and not load.operands:
+            kernel.buffer(load.buffer).prefetch(substitute(load.offset, at))

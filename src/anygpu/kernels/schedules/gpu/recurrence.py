@@ -53,6 +53,7 @@ from anygpu.kernels.work import (
     Buffer,
     Contraction,
     Element,
+    Load,
     Map,
     Reduction,
     Work,
@@ -196,7 +197,9 @@ class _Writer:
 
     def _access(self, roots: Sequence[Element], targets: Sequence[Buffer]) -> None:
         """Wait, if this touches local memory that others may still be using."""
-        read = {x.detail for x in elements_of(roots) if x.kind == "load"} & self.kernel.held.keys()
+        read = {
+            x.buffer for x in elements_of(roots) if isinstance(x, Load)
+        } & self.kernel.held.keys()
         written = {*targets} & self.kernel.held.keys()
         if read & self._written or written & self._read:
             self._barrier()

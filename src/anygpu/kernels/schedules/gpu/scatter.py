@@ -27,7 +27,7 @@ from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.gpu.search import first_not_before
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.section import Section
-from anygpu.kernels.work import Buffer, Element, Scatter, Store, effort, load
+from anygpu.kernels.work import Buffer, Scatter, Store, Total, effort, load
 
 # The length of the sorted runs before each merge. The last merge joins however many there are,
 # so the number of launches does not depend on a symbolic size.
@@ -156,7 +156,7 @@ def _combine_blocks(work: Scatter, listing: _Listing, blocks: Buffer, title: str
         total = kernel.variable("total", start.type, start)
         with kernel.count("place", INDEX, first + 1, last + 1) as place:
             _accumulate(work, total, _value_at(kernel, work, listing, place))
-        Emitter(kernel).run([Store(blocks, item, Element("total", blocks.dtype))], total)
+        Emitter(kernel).run([Store(blocks, item, Total(blocks.dtype))], total)
     return kernel.finish(title, blocks.count, work.update_effort)
 
 
@@ -184,6 +184,6 @@ def _gather(
                     kernel.continue_()
             _accumulate(work, total, _value_at(kernel, work, listing, place))
             place += 1
-        store = Store(work.target, work.offset, Element("total", work.target.dtype))
+        store = Store(work.target, work.offset, Total(work.target.dtype))
         Emitter(kernel).run([store], total)
     return kernel.finish(title, count, count * (effort((), work.first) + 8) + work.update_effort)

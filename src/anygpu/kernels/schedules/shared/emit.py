@@ -19,7 +19,21 @@ from anygpu.kernels.language import (
     index_over,
     lane_numbers,
 )
-from anygpu.kernels.work import Buffer, Element, Lookup, Store, elements_of, stride
+from anygpu.kernels.work import (
+    Apply,
+    Bitcast,
+    Buffer,
+    Cast,
+    Constant,
+    Element,
+    Load,
+    Lookup,
+    Position,
+    Store,
+    Total,
+    elements_of,
+    stride,
+)
 
 
 class Emitter:
@@ -51,7 +65,7 @@ class Emitter:
         """The totals are at full width. Every load comes first, since a store may be in place."""
         self._totals = totals
         values = [self.value(store.element) for store in stores]
-        loaded = {x.detail for x in self._values if x.kind == "load"}
+        loaded = {x.buffer for x in self._values if isinstance(x, Load)}
         for store, value in zip(stores, values, strict=True):
             offset = substitute(store.offset, self.renamed)
             target, offset = self.kernel.address(store.buffer, offset, written=True)
@@ -92,10 +106,10 @@ class Emitter:
         return self._values[element].type.width > 1
 
     def _compute(self, element: Element) -> Value:
-        if element.kind == "constant":
-            return functions.constant(element.detail, element.dtype)
-        if element.kind == "total":
-            return self._totals[element.detail or 0]
+        if isinstance(element, Constant):
+            return functions.constant(element.number, element.dtype)
+        if isinstance(element, Total):
+            return self._totals[element.index]
         operands = [self._values[x] for x in element.operands]
         width = max([x.type.width for x in operands], default=1) if self.width > 1 else 1
         if element.kind in ("position", "load"):
@@ -104,21 +118,21 @@ class Emitter:
                 width = self.width
         elif width > 1:
             operands = [self._at_width(x, width) for x in element.operands]
-        match element.kind:
-            case "position":
+        match element:
+            case Position():
                 value = self._position(offset, width)
-            case "load":
+            case Load():
                 value = functions.from_memory(self._load(element, offset, width), element.dtype)
-            case "apply":
-                value = self._apply(element.detail, operands, element.operands[-1].dtype)
-            case "cast":
+            case Apply():
+                value = self._apply(element.function, operands, element.operands[-1].dtype)
+            case Cast():
                 value = functions.cast(operands[0], element.operands[0].dtype, element.dtype)
-            case "bitcast":
+            case Bitcast():
                 value = functions.bitcast(operands[0], element.operands[0].dtype, element.dtype)
         return self.kernel.let(value)
 
-    def _load(self, element: Element, offset: Size, width: int) -> Value:
-        source, offset = self.kernel.address(element.detail, offset)
+    def _load(self, element: Load, offset: Size, width: int) -> Value:
+        source, offset = self.kernel.address(element.buffer, offset)
         if width > 1 and not self._is_contiguous(offset):
             return source.gather(self._lane_offsets(offset))
         at = index_over(offset, self._lookups(offset), INDEX) if element.operands else index(offset)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from anygpu.ir.dtypes import DType
 from anygpu.kernels.profile import Profile
-from anygpu.kernels.work import Element, Map, Mix, Store
+from anygpu.kernels.work import Apply, Constant, Element, Map, Mix, Store
 
 
 def as_map(work: Mix, profile: Profile) -> Map:
@@ -25,7 +25,7 @@ def _apply(
 
     def call(name: str, *operands: Element) -> Element:
         if (key := (name, *operands)) not in known:
-            known[key] = Element("apply", line[0].dtype, operands, name)
+            known[key] = Apply(line[0].dtype, operands, function=name)
         return known[key]
 
     def total(terms: Sequence[tuple[float, Element]]) -> Element:
@@ -71,4 +71,4 @@ def _apply(
 
 
 def _number(value: float, dtype: DType) -> Element:
-    return Element("constant", dtype, detail=value)
+    return Constant(dtype, number=value)

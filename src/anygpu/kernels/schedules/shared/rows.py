@@ -14,6 +14,7 @@ from anygpu.kernels.schedules.shared.totals import Stage
 from anygpu.kernels.work import (
     Buffer,
     Element,
+    Load,
     Map,
     Reduction,
     effort,
@@ -63,9 +64,9 @@ def _roots(phase: Phase) -> Sequence[Element]:
     return phase.operands if isinstance(phase, Reduction) else ()
 
 
-def loads_of(phase: Phase) -> list[Element]:
+def loads_of(phase: Phase) -> list[Load]:
     elements = elements_of([*_roots(phase), *(store.element for store in phase.stores)])
-    return [x for x in elements if x.kind == "load"]
+    return [x for x in elements if isinstance(x, Load)]
 
 
 def _along(phase: Phase) -> tuple[Axis, ...]:
@@ -94,7 +95,7 @@ class RowsBuilder(Builder):
         self.own = Axis("own", rows)  # which of them; to be defined if there are several
         self._work, self._arrays = work, dict[Buffer, Pointer]()
         self._own = self.own.expr() if rows > 1 else 0
-        self._reread = {x.detail for phase in work.phases for x in loads_of(phase)}
+        self._reread = {x.buffer for phase in work.phases for x in loads_of(phase)}
         fixed = {x: width for x in work.temporaries if isinstance(width := work.width(x), int)}
         for buffer, width in sorted(fixed.items(), key=lambda pair: pair[1]):
             if (room := room - rows * width * buffer.dtype.itemsize) >= 0:

@@ -9,7 +9,7 @@ from anygpu.ir.symbolic.positions import ravel
 from anygpu.ir.symbolic.sizes import Axis, Size, product
 from anygpu.kernels.language import Builder, Value, Variable, call, functions, select
 from anygpu.kernels.schedules.shared.emit import Emitter
-from anygpu.kernels.work import Buffer, Element, Scan, Store, effort
+from anygpu.kernels.work import Buffer, Scan, Store, Total, effort
 
 
 def lines_of(work: Scan) -> Size:
@@ -25,7 +25,7 @@ def offset_of(work: Scan, along: Size, extent: Size) -> Size:
 
 def stores_to(work: Scan, buffer: Buffer, along: Axis) -> list[Store]:
     offset = offset_of(work, along.expr(), along.extent)
-    return [Store(buffer, offset, Element("total", buffer.dtype))]
+    return [Store(buffer, offset, Total(buffer.dtype))]
 
 
 def effort_of(work: Scan, extra: int) -> Size:
