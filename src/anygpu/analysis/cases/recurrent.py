@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from anygpu.analysis.cases.case import Case, Shapes, Values
 from anygpu.ir.compose import concat, full, item, matmul, narrow
+from anygpu.ir.dtypes import Array
 from anygpu.ir.loops import loop
 from anygpu.ir.symbolic.sizes import Size
 from anygpu.ir.value import Value, apply
@@ -121,6 +122,11 @@ class Recurrent(Case):
     def flop(self) -> int:
         depth = 2 * FEATURES + 3 * self.units if self.backward else FEATURES + self.units
         return 2 * self.length * self.batch * depth * self._columns
+
+    def arrays(self) -> list[Array]:
+        """A wide layer with the usual inputs would amplify rounding at each iteration."""
+        *others, recurrent = super().arrays()
+        return [*others, recurrent * (8 / self.units**0.5)]
 
     def compute(self, inputs: Values) -> Values:
         return _layer(_CELLS[self.cell], self.backward, *inputs)
