@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from anygpu.runtime import builds
+from anygpu.caching import LruCache
 from anygpu.runtime.counters import counters
 from anygpu.tensorflow import planner
 
@@ -67,13 +67,15 @@ def test_plans_are_bounded_and_evicted_under_running_threads(plugin):
 
 def test_a_plan_outlives_the_program_that_its_planner_forgot(plugin, monkeypatch):
     monkeypatch.setattr(planner, "_MOST_FAMILIES", 1)
-    monkeypatch.setattr(builds, "_RECENT_KERNELS", 0)
+    monkeypatch.setattr(plugin.devices[0].builder, "_recent", LruCache(0))
     function = tf.function(lambda x: x * 3 - 2, input_signature=[tf.TensorSpec(None)])
     inputs, known = [np.ones([7] * rank, np.float32) for rank in (1, 2)], set(plugin._replayed)
     for x in inputs * 2:
         np.testing.assert_array_equal(function(x), x)
         gc.collect()
-    programs = [weakref.ref(x.executable) for k, x in plugin._replayed.items() if k not in known]
+    programs = [
+        weakref.ref(x.binding.executable) for k, x in plugin._replayed.items() if k not in known
+    ]
     del function
     gc.collect()
     tf.function(lambda x: x * 3 - x)(inputs[0])  # what is gone is noticed at the next plan

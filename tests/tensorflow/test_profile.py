@@ -12,8 +12,8 @@ import pytest
 import tensorflow as tf
 
 import anygpu
-from anygpu.runtime import timeline
 from anygpu.runtime.native import ffi, lib
+from anygpu.runtime.timeline import timeline
 
 
 def causes(report):

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from anygpu.tensorflow import fallback, switches
+from anygpu.runtime.counters import counters
+from anygpu.tensorflow import switches
 from anygpu.tensorflow.checking import difference
 
 BROKEN = """
@@ -95,7 +96,7 @@ def test_what_counts_as_a_difference(actual, expected, dtype, found):
 
 
 def test_a_cheap_fallback_is_warned_of_only_once_it_repeats(fallbacks, monkeypatch, capsys):
-    monkeypatch.setattr(fallback, "_warned", set())
+    monkeypatch.setattr(counters, "warned", set())
     x = tf.constant([[2.0]])
     tf.linalg.sqrtm(x)
     assert fallbacks() == {"MatrixSquareRoot": 1}

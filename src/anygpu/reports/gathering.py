@@ -22,11 +22,12 @@ from anygpu.reports.figures import (
 )
 from anygpu.reports.report import Report
 from anygpu.reports.tracks import Levels, Spans
-from anygpu.runtime import labels, timeline
 from anygpu.runtime.counters import counters
 from anygpu.runtime.device import Device
 from anygpu.runtime.devices.capacity import usable_memory
+from anygpu.runtime.labels import labels
 from anygpu.runtime.native import lib
+from anygpu.runtime.timeline import COPIES, FALLBACK, Batch, HostWork, timeline
 
 _T = TypeVar("_T", KernelUse, Copies, Fallback, Rebuild)
 
@@ -77,7 +78,7 @@ class Gatherer:
         self._last_step: Array = np.empty(0, np.int64)
         self._new_builds: list[int] = []  # the starts of those that no step has followed yet
 
-    def __call__(self, batch: timeline.Batch) -> None:
+    def __call__(self, batch: Batch) -> None:
         if self._began is None and timeline.devices:
             starts = [*batch.records["began"][:1].tolist(), *(x.start for x in batch.host)]
             self._began = min(starts, default=time.time_ns())
@@ -134,7 +135,7 @@ class Gatherer:
         lane.add(records["start"], records["end"], np.array(names)[which])
 
     def _moves(self, watched: _Watched, records: Array) -> None:
-        for kind, direction in timeline.COPIES.items():
+        for kind, direction in COPIES.items():
             if len(own := records[records["kind"] == kind]):
                 seconds = float((own["end"] - own["start"]).sum()) / 1e9
                 total = self._copies.setdefault(direction, Copies(direction))
@@ -171,11 +172,11 @@ class Gatherer:
             use.peak_bytes = max(use.peak_bytes, peak if has_risen else now)
         watched.levels.add(time.time_ns(), watched.in_use, watched.reserved)
 
-    def _host_work(self, done: list[timeline.HostWork]) -> None:
+    def _host_work(self, done: list[HostWork]) -> None:
         spans = defaultdict(list)
         for kind, name, why, start, end in done:
             seconds, row = (end - start) / 1e9, list[Fallback | Rebuild]()
-            if kind == timeline.FALLBACK:
+            if kind == FALLBACK:
                 row.append(self._fallbacks.setdefault((name, why), Fallback(name, why)))
             else:
                 self._totals.build_seconds += seconds

@@ -16,9 +16,10 @@ from anygpu.ir.symbolic.valuation import Valuation
 from anygpu.kernels.kernel import Kernel, Launches, Repeat, kernels_in
 from anygpu.kernels.work import Buffer
 from anygpu.messages import say
-from anygpu.runtime import labels, layout
+from anygpu.runtime import layout
 from anygpu.runtime.counters import counters
 from anygpu.runtime.device import Device
+from anygpu.runtime.labels import labels
 from anygpu.runtime.native import lib
 from anygpu.settings import Log, settings
 

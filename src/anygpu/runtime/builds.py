@@ -11,13 +11,15 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
+from anygpu.caching import LruCache
 from anygpu.kernels.kernel import Kernel, program_source
 from anygpu.messages import progress, say
-from anygpu.runtime import cache, forks, interrupts, layout
+from anygpu.runtime import cache, interrupts, layout
 from anygpu.runtime.counters import counters
 from anygpu.runtime.devices import drivers
 from anygpu.runtime.devices.info import MESA_DRIVERS, DeviceInfo
 from anygpu.runtime.errors import BuildError
+from anygpu.runtime.forks import forks
 from anygpu.runtime.native import ffi
 from anygpu.settings import Log, settings
 
@@ -62,7 +64,7 @@ class Builder:
         )
         self._kernels: weakref.WeakValueDictionary[str, Built] = weakref.WeakValueDictionary()
         self._programs: weakref.WeakValueDictionary[str, _Program] = weakref.WeakValueDictionary()
-        self._recent: dict[str, Built] = {}
+        self._recent = LruCache[str, Built](_RECENT_KERNELS)
         self._lock = threading.Lock()
 
     def handles(self, kernels: Sequence[Kernel]) -> list[Built]:
@@ -82,9 +84,7 @@ class Builder:
     def _remember(self, kernels: dict[str, Built]) -> None:
         self._kernels.update(kernels)
         for name, built in kernels.items():
-            self._recent[name] = self._recent.pop(name, built)
-        while len(self._recent) > _RECENT_KERNELS:
-            del self._recent[next(iter(self._recent))]
+            self._recent.put(name, built)
 
     def _build_all(self, kernels: list[Kernel], found: dict[str, Built]) -> None:
         kernels.sort(key=lambda kernel: -len(kernel.source))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -13,6 +14,8 @@ class Counters:
     kernels_built: int = 0  # from source
     kernels_loaded: int = 0  # from the disk cache
     fallbacks: Counter[tuple[str, str]] = field(default_factory=Counter)  # runs, by op and reason
+    warned: set[str] = field(default_factory=set)  # the ops whose fallback the user has heard of
+    lock: threading.Lock = field(default_factory=threading.Lock)  # for these two
 
 
 counters = Counters()

@@ -10,13 +10,13 @@ import numpy as np
 
 from anygpu.ir.dtypes import Array, DType
 from anygpu.kernels.profile import Profile
-from anygpu.runtime import forks
 from anygpu.runtime.builds import Builder
 from anygpu.runtime.devices import drivers
 from anygpu.runtime.devices.capacity import own_memory, usable_memory
 from anygpu.runtime.devices.info import DeviceInfo
 from anygpu.runtime.errors import DeviceError as DeviceError
 from anygpu.runtime.errors import explain
+from anygpu.runtime.forks import forks
 from anygpu.runtime.native import bind, ffi, lib
 
 _ON_CALLING_THREAD = 1 << 31  # CL_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL

@@ -5,37 +5,35 @@ from __future__ import annotations
 import ctypes
 import os
 import weakref
-from typing import Any
 
 from anygpu.runtime.errors import DeviceError, explain
 from anygpu.runtime.native import ffi, lib
 
-_owners: weakref.WeakSet[Any] = weakref.WeakSet()
-_driver_user: int | None = None  # the process that first opened a device
+
+class Forks:
+    def __init__(self) -> None:
+        self._owners = weakref.WeakSet[object]()
+        self._driver_user: int | None = None  # the process that first opened a device
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    def is_child(self) -> bool:
+        """Whether this process was forked from one that had opened a device."""
+        return self._driver_user not in (None, os.getpid())
+
+    def before_using_driver(self, device_name: str) -> None:
+        if self.is_child():
+            raise DeviceError(f"{device_name} cannot be used: {explain(ffi.NULL, lib.AG_FORKED)}")
+        self._driver_user = os.getpid()
+
+    def keep_in_children(self, owner: object) -> None:
+        """For an object that holds OpenCL objects, whose release would call the driver."""
+        self._owners.add(owner)
+
+    def _after_fork(self) -> None:
+        lib.ag_after_fork()
+        for owner in self._owners:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
 
 
-def is_child() -> bool:
-    """Whether this process was forked from one that had opened a device."""
-    return _driver_user not in (None, os.getpid())
-
-
-def before_using_driver(device_name: str) -> None:
-    global _driver_user
-    if is_child():
-        raise DeviceError(f"{device_name} cannot be used: {explain(ffi.NULL, lib.AG_FORKED)}")
-    _driver_user = os.getpid()
-
-
-def keep_in_children(owner: object) -> None:
-    """For an object that holds OpenCL objects, whose release would call the driver."""
-    _owners.add(owner)
-
-
-def _after_fork() -> None:
-    lib.ag_after_fork()
-    for owner in _owners:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+forks = Forks()

@@ -20,10 +20,6 @@ from anygpu.runtime.native import lib
 
 POLL_SECONDS = 0.05  # no wait should be longer: a thread gets the exception only between waits
 
-_lock = threading.Lock()
-_threads: set[int] = set()
-_watcher: threading.Thread | None = None
-
 
 def watch() -> None:
     """A script with a handler of its own decides by itself what Ctrl-C means."""
@@ -52,13 +48,10 @@ def allowed() -> Iterator[None]:
         yield
         return
     try:
-        _enrol(thread)
+        _watcher.enrol(thread)
         yield
     finally:
-        with _lock:
-            if thread not in _threads:
-                _raise_in(thread, None)  # too late, if it has not been raised yet
-            _threads.discard(thread)
+        _watcher.release(thread)
 
 
 @contextmanager
@@ -78,27 +71,38 @@ def deferred() -> Iterator[None]:
         raise KeyboardInterrupt
 
 
-def _enrol(thread: int) -> None:
-    global _watcher
-    with _lock, suppress(RuntimeError):  # no thread starts while the interpreter exits
-        _threads.add(thread)
-        if _watcher is None:
-            watcher = threading.Thread(target=_interrupt_threads, name="anygpu", daemon=True)
-            watcher.start()
-            _watcher = watcher
+class _Watcher:
+    """Raises KeyboardInterrupt in the threads that have asked. Its own runs only while any has."""
+
+    def __init__(self) -> None:
+        self._lock, self._threads, self._is_running = threading.Lock(), set[int](), False
+
+    def enrol(self, thread: int) -> None:
+        with self._lock, suppress(RuntimeError):  # no thread starts while the interpreter exits
+            self._threads.add(thread)
+            if not self._is_running:
+                threading.Thread(target=self._run, name="anygpu", daemon=True).start()
+                self._is_running = True
+
+    def release(self, thread: int) -> None:
+        with self._lock:
+            if thread not in self._threads:
+                _raise_in(thread, None)  # too late, if it has not been raised yet
+            self._threads.discard(thread)
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(POLL_SECONDS)
+            is_interrupted = lib.ag_is_interrupted()
+            with self._lock:
+                while is_interrupted and self._threads:
+                    _raise_in(self._threads.pop(), ctypes.py_object(KeyboardInterrupt))
+                if not self._threads:
+                    self._is_running = False
+                    return
 
 
-def _interrupt_threads() -> None:
-    global _watcher
-    while True:
-        time.sleep(POLL_SECONDS)
-        is_interrupted = lib.ag_is_interrupted()
-        with _lock:
-            while is_interrupted and _threads:
-                _raise_in(_threads.pop(), ctypes.py_object(KeyboardInterrupt))
-            if not _threads:
-                _watcher = None
-                return
+_watcher = _Watcher()  # a signal is the whole process's
 
 
 def _raise_in(thread: int, kind: object) -> None:

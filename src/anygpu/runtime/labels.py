@@ -14,19 +14,22 @@ class Label(NamedTuple):
     origins: tuple[int, ...]
 
 
-_numbers: dict[Label, int] = {}
-_labels: list[Label] = []
-_lock = threading.Lock()
+class Labels:
+    def __init__(self) -> None:
+        self._numbers: dict[Label, int] = {}
+        self._labels: list[Label] = []
+        self._lock = threading.Lock()
+
+    def number_of(self, kernel: Kernel) -> int:
+        label = Label(kernel.name, kernel.group, kernel.origins)
+        with self._lock:
+            if label not in self._numbers:
+                self._numbers[label] = len(self._labels)
+                self._labels.append(label)
+            return self._numbers[label]
+
+    def label_of(self, number: int) -> Label:
+        return self._labels[number]
 
 
-def number_of(kernel: Kernel) -> int:
-    label = Label(kernel.name, kernel.group, kernel.origins)
-    with _lock:
-        if label not in _numbers:
-            _numbers[label] = len(_labels)
-            _labels.append(label)
-        return _numbers[label]
-
-
-def label_of(number: int) -> Label:
-    return _labels[number]
+labels = Labels()  # one for the process, as the timeline is

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import re
+import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,7 +27,6 @@ from anygpu.tensorflow.status import StatusError
 
 # Their CPU kernels lack forms (groups, NCHW, dilation) that scripts use on a GPU or under XLA.
 _XLA_DOES_MORE = re.compile(r".*(Conv|Pool|BatchNorm|SpaceToDepth|DepthToSpace).*")
-_numbers = itertools.count()
 
 
 @functools.cache
@@ -125,7 +124,7 @@ class Kernels:
 
     def _function(self, operation: Operation, xla: bool) -> str:
         if (operation.name, xla) not in self._functions:
-            function = _wrap(operation, f"anygpu_fallback_{next(_numbers)}")
+            function = _wrap(operation, f"anygpu_fallback_{uuid.uuid4().hex}")
             if xla:
                 function.attr["_XlaMustCompile"].b = True
             encoded = function.SerializeToString()

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from anygpu.messages import say
-from anygpu.runtime import timeline
 from anygpu.runtime.counters import counters
 from anygpu.runtime.device import Device
 from anygpu.runtime.native import ffi, lib
+from anygpu.runtime.timeline import FALLBACK, timeline
 from anygpu.settings import Log, settings
 from anygpu.tensorflow import cpu, internals, placement
 from anygpu.tensorflow.arguments import Argument
@@ -23,8 +22,6 @@ from anygpu.tensorflow.subgraph import Subgraph
 
 # An allowed fallback within these bounds, such as an initializer's, is only counted.
 _CHEAP_RUNS, _CHEAP_BYTES = 32, 4 << 20
-_lock = threading.Lock()
-_warned: set[str] = set()
 
 
 def run(
@@ -124,13 +121,13 @@ def _count(
             f"{reason}. The inputs are {', '.join(map(str, arguments))}. Unset ANYGPU_STRICT, or "
             "put the op under tf.device('/CPU:0').",
         )
-    timeline.note(timeline.FALLBACK, op, reason, start)
+    timeline.note(FALLBACK, op, reason, start)
     is_small = sum(x.nbytes for x in arguments) <= _CHEAP_BYTES
-    with _lock:
+    with counters.lock:
         counters.fallbacks[op, reason] += 1
         is_cheap = is_allowed and is_small and counters.fallbacks[op, reason] <= _CHEAP_RUNS
-        if warns := not is_cheap and op not in _warned:
-            _warned.add(op)
+        if warns := not is_cheap and op not in counters.warned:
+            counters.warned.add(op)
     if warns:
         step = ". `anygpu run SCRIPT` shows what that costs" * (not settings().report_dir)
         say(f"{op} falls back to the CPU: {reason}{step}")

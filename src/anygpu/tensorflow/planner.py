@@ -6,7 +6,6 @@ that then change become symbols.
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from anygpu.caching import LruCache
 from anygpu.ir import build, checks, compose, dtypes, origins
 from anygpu.ir.graph import Graph, Invalid, Node, Op
 from anygpu.ir.loops import weights_of
@@ -25,14 +25,15 @@ from anygpu.runtime.binding import Executable, Sizes, Slot
 from anygpu.runtime.device import Device
 from anygpu.runtime.native import lib
 from anygpu.settings import Log, settings
-from anygpu.tensorflow import lower, steps
+from anygpu.tensorflow import lower
 from anygpu.tensorflow.arguments import Argument
 from anygpu.tensorflow.constants import SIZE_ATTRIBUTES, Constant
 from anygpu.tensorflow.control.lowering import lower_any
 from anygpu.tensorflow.nodes import HELD_TYPES, Operation
 from anygpu.tensorflow.plans import RECORD_SLOTS, Binding, Output, Plan
-from anygpu.tensorflow.rebuilds import History
+from anygpu.tensorflow.rebuilds import History, Retraces
 from anygpu.tensorflow.registry import Generator, Variable
+from anygpu.tensorflow.steps import Preparer
 from anygpu.tensorflow.subgraph import Subgraph
 
 _MOST_KEYED_ELEMENTS = 64
@@ -82,11 +83,11 @@ class _Family:
 class Planner:
     """Serves all subgraphs of one structure."""
 
-    def __init__(self, subgraph: Subgraph) -> None:
-        self.subgraph = subgraph
-        self._families: dict[object, _Family] = {}  # the one used last is last
+    def __init__(self, subgraph: Subgraph, retraces: Retraces, preparer: Preparer) -> None:
+        self.subgraph, self._retraces, self._preparer = subgraph, retraces, preparer
+        self._families = LruCache[object, _Family](_MOST_FAMILIES)
         self._weights: dict[object, list[int]] = {}
-        self._history = History(subgraph)
+        self._history = History(subgraph, retraces)
         self._lock = threading.Lock()
 
     def plan(
@@ -111,14 +112,16 @@ class Planner:
             integers += constant.integers
         with self._lock:
             kind = tuple(signature)
-            family = self._family(self._key(kind, arguments))
+            family = self._families.get(self._key(kind, arguments), _Family)
             for variant in family.variants:
                 if sizes := variant.match(integers):
                     plan = self._bind(variant, sizes)
                     return plan if self.subgraph.is_cluster else _waiting_once(plan)
             if family.first is None:
                 family.first = integers
-                family.varying.update(_new_since_last_trace(arguments, owners, integers))
+                family.varying.update(
+                    _new_since_last_trace(self._retraces, arguments, owners, integers)
+                )
             changed = (k for k, x in enumerate(integers) if x != family.first[k])
             family.varying.update(changed if self.subgraph.is_cluster else range(len(integers)))
             with self._history.compiling(device, arguments, constants):
@@ -128,18 +131,12 @@ class Planner:
                     variant = self._compile(device, arguments, constants, integers, set())
             family.variants = [*family.variants, variant][-_MOST_VARIANTS:]
             if variant.weights and kind not in self._weights:
-                del self._families[self._key(kind, arguments)]
+                self._families.discard(self._key(kind, arguments))
                 self._weights[kind] = variant.weights
-                self._families[self._key(kind, arguments)] = family
+                self._families.put(self._key(kind, arguments), family)
         sizes = variant.match(integers)
         assert sizes is not None, "a program's guards hold for its own example"
         return _waiting_once(self._bind(variant, sizes))
-
-    def _family(self, key: object) -> _Family:
-        family = self._families[key] = self._families.pop(key, _Family())
-        if len(self._families) > _MOST_FAMILIES:
-            del self._families[next(iter(self._families))]
-        return family
 
     def _key(self, kind: object, arguments: Sequence[Argument]) -> object:
         """A loop is one kernel only if its widths are fixed, so each width has its own family."""
@@ -216,7 +213,7 @@ class Planner:
         of_cluster = arguments if self.subgraph.is_cluster else None
         return _Variant(
             tuple(x if isinstance(x, int) else str(x) for x in sizes),
-            steps.prepare(device, graph, scope, slots, outputs, of_cluster),
+            self._preparer.prepare(device, graph, scope, slots, outputs, of_cluster),
             tuple(x.node for x in results),
             known,
             [x.skipped for x in generators.values()],
@@ -266,28 +263,23 @@ def _waiting_once(plan: Plan) -> Plan:
 
 
 def _new_since_last_trace(
-    arguments: Sequence[Argument], owners: Sequence[Argument], integers: Sequence[int]
+    retraces: Retraces,
+    arguments: Sequence[Argument],
+    owners: Sequence[Argument],
+    integers: Sequence[int],
 ) -> list[int]:
     """Keras answers a second size with a graph for any size. That is another structure, so only
     its variables show that it follows the first graph, and that a size has already varied."""
     variables = sorted(x.shape for x in arguments if x.kind == lib.AG_VARIABLE)
     tensors = (x for x in arguments if x.kind in (lib.AG_ON_DEVICE, lib.AG_ON_HOST))
     sizes = frozenset(size for x in tensors for size in x.shape)
-    earlier = _sizes_seen_with(tuple(variables))
+    earlier = retraces.earlier_sizes(variables, sizes)
     # A state that is passed in must keep its width, or its loop would not be one kernel.
     matrices = (x for x in arguments if len(x.shape) > 1 and HELD_TYPES[x.tf_type] in dtypes.FLOATS)
     widths = {x.shape[-1] for x in matrices if x.kind != lib.AG_VARIABLE}
     widths &= {size for shape in variables for size in shape}
-    new = sizes - earlier - widths if earlier and variables else set()
-    earlier.clear()
-    earlier.update(sizes)
+    new = sizes - earlier - widths if earlier and variables else frozenset()
     return [k for k, x in enumerate(owners) if x.kind != lib.AG_VARIABLE and integers[k] in new]
-
-
-@functools.lru_cache(256)
-def _sizes_seen_with(variables: tuple[tuple[int, ...], ...]) -> set[int]:
-    """By the last new graph that had variables of these shapes."""
-    return set()
 
 
 def _inputs(

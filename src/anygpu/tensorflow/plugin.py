@@ -7,7 +7,6 @@ import contextlib
 import functools
 import itertools
 import secrets
-import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,20 +14,22 @@ from typing import Any
 
 from tensorflow.core.framework import graph_pb2, node_def_pb2
 
+from anygpu.caching import LruCache
 from anygpu.kernels.profile import Profile
 from anygpu.messages import say
-from anygpu.runtime import forks, interrupts, timeline
+from anygpu.runtime import interrupts
 from anygpu.runtime.device import Device
 from anygpu.runtime.devices.capacity import usable_memory
 from anygpu.runtime.devices.info import DeviceInfo
+from anygpu.runtime.forks import forks
 from anygpu.runtime.native import ffi, lib
+from anygpu.runtime.timeline import timeline
 from anygpu.settings import settings
 from anygpu.tensorflow import (
     capi,
     counting,
     cpu,
     fallback,
-    naming,
     placement,
     references,
     rewrite,
@@ -40,12 +41,15 @@ from anygpu.tensorflow.checking import Checker
 from anygpu.tensorflow.control import on_cpu
 from anygpu.tensorflow.control.executor_lists import item_sum
 from anygpu.tensorflow.failures import PlanInUse
+from anygpu.tensorflow.naming import kernel_names
 from anygpu.tensorflow.nodes import INT32, VARIANT
 from anygpu.tensorflow.planner import Planner, Refusal
 from anygpu.tensorflow.plans import Plan
 from anygpu.tensorflow.profiler import Profiler
+from anygpu.tensorflow.rebuilds import Retraces
 from anygpu.tensorflow.reference_variables import ReferencesAsResources
 from anygpu.tensorflow.status import StatusError
+from anygpu.tensorflow.steps import Preparer
 from anygpu.tensorflow.subgraph import Subgraph
 
 _EXIT_SECONDS = 10  # how long the interpreter's exit waits for calls in other threads
@@ -68,10 +72,10 @@ class Plugin:
         self.devices: dict[int, Device] = {}
         self._kernels: dict[int, _Kernel] = {}
         self._replayed: dict[int, PlanInUse] = {}  # by plan, while the shim has that
-        self._op_planners: dict[object, Planner] = {}
-        self._cluster_planners: dict[object, Planner] = {}
+        self._op_planners = LruCache[object, Planner](_RECENT_OPS)
+        self._cluster_planners = LruCache[object, Planner](_RECENT_CLUSTERS)
+        self._retraces, self.preparer = Retraces(), Preparer()
         self._numbers = itertools.count()
-        self._lock = threading.Lock()
         self._callbacks = {
             name: ffi.callback(member.type, getattr(self, f"_{name}"), onerror=interrupts.escaped)
             for name, member in ffi.typeof("ag_callbacks").fields
@@ -121,7 +125,7 @@ class Plugin:
             graph = item_sum(INT32) if adds_lists else subgraph.of_node(references.as_twin(node))
             number, kinds = next(self._numbers), graph.input_kinds
             self._kernels[number] = _Kernel(graph, self._planner(graph), adds_lists)
-            naming.remember(number, graph)
+            kernel_names.remember(number, graph)
             states = [word for x in graph.drawing for word in _seeded(x.attributes)]
             return lib.ag_op_new(number, len(kinds), kinds, len(states) // 3, states)
         return ffi.NULL
@@ -133,12 +137,7 @@ class Plugin:
 
     def _planner(self, graph: Subgraph) -> Planner:
         recent = self._cluster_planners if graph.is_cluster else self._op_planners
-        with self._lock:
-            planner = recent.pop(graph.structure, None) or Planner(graph)
-            recent[graph.structure] = planner
-            if len(recent) > (_RECENT_CLUSTERS if graph.is_cluster else _RECENT_OPS):
-                del recent[next(iter(recent))]
-        return planner
+        return recent.get(graph.structure, lambda: Planner(graph, self._retraces, self.preparer))
 
     def _arguments(self, number: int, tensors: Any) -> tuple[_Kernel, list[Argument]]:
         kernel = self._kernels[number]

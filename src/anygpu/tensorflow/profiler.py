@@ -10,9 +10,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from anygpu.messages import counted, say
-from anygpu.runtime import labels, timeline
+from anygpu.runtime.labels import labels
 from anygpu.runtime.native import ffi, lib
-from anygpu.tensorflow import capi, naming
+from anygpu.runtime.timeline import Batch, timeline
+from anygpu.tensorflow import capi
+from anygpu.tensorflow.naming import kernel_names
 
 _MOST_EVENTS = 1_000_000  # XProf's viewer stops at about as many
 # TensorFlow merges this plane into the host's threads, which ties each kernel to its step.
@@ -43,14 +45,14 @@ class Trace:
         self._batches: list[tuple[Any, dict[tuple[int, int], str]]] = []
         self._count = self._dropped = 0
 
-    def __call__(self, batch: timeline.Batch) -> None:
+    def __call__(self, batch: Batch) -> None:
         commands = batch.records[batch.records["kind"] < lib.AG_RESERVED]
         kept = commands[: _MOST_EVENTS - self._count]
         self._count += len(kept)
         self._dropped += batch.dropped + len(commands) - len(kept)
         names = {}
         for op, label in set(kept[kept["kind"] == lib.AG_KERNEL][["op", "label"]].tolist()):
-            name, types = naming.source_of(op, labels.label_of(label))
+            name, types = kernel_names.source_of(op, labels.label_of(label))
             names[op, label] = f"{name}:{types[0] if types else 'Unknown'}"
         if len(kept):
             self._batches.append((kept, names))

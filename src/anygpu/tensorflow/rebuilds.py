@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from anygpu.caching import LruCache
 from anygpu.messages import say, time_text
-from anygpu.runtime import timeline
 from anygpu.runtime.native import lib
+from anygpu.runtime.timeline import BUILD, timeline
 from anygpu.settings import Log
 from anygpu.tensorflow import naming
 from anygpu.tensorflow.arguments import Argument
@@ -37,14 +38,27 @@ class _Trace:
     tensors: list[str]
 
 
-_traces: collections.deque[_Trace] = collections.deque(maxlen=32)
+class Retraces:
+    """What the graphs of all structures have in common: one may be another's next trace."""
+
+    def __init__(self) -> None:
+        self.traces = collections.deque[_Trace](maxlen=32)
+        self._sizes = LruCache[tuple[tuple[int, ...], ...], frozenset[int]](256)
+
+    def earlier_sizes(
+        self, variables: Sequence[tuple[int, ...]], sizes: frozenset[int]
+    ) -> frozenset[int]:
+        """Those of the last new graph that had variables of these shapes. `sizes` replace them."""
+        earlier = self._sizes.get(tuple(variables), frozenset)
+        self._sizes.put(tuple(variables), sizes)
+        return earlier
 
 
 class History:
     """The compilations of one structure."""
 
-    def __init__(self, graph: Subgraph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Subgraph, retraces: Retraces) -> None:
+        self._graph, self._traces = graph, retraces.traces
         self._last: dict[object, _Call] = {}
 
     @contextlib.contextmanager
@@ -59,7 +73,7 @@ class History:
         earlier, self._last[key] = self._last.get(key), call
         why = _change(earlier, call) if earlier else self._retrace(id(device), arguments)
         name, seconds = naming.title(self._graph), (time.time_ns() - start) / 1e9
-        timeline.note(timeline.BUILD, name, why, start)
+        timeline.note(BUILD, name, why, start)
         say(f"compiled {name} in {time_text(seconds)}{f' again: {why}' * bool(why)}", Log.BUILDS)
 
     def _retrace(self, device: int, arguments: Sequence[Argument]) -> str:
@@ -70,8 +84,8 @@ class History:
         named = zip(self._graph.names, self._graph.operations, strict=True)
         names = frozenset(hash(name) for name, x in named if x.op != "Const")
         tensors = [str(x) for x in arguments if x.kind != lib.AG_VARIABLE]
-        traces = list(_traces)
-        _traces.append(_Trace(device, variables, names, tensors))
+        traces = list(self._traces)
+        self._traces.append(_Trace(device, variables, names, tensors))
         for old in reversed(traces):
             is_alike = len(old.names & names) >= _ALIKE * max(len(old.names), len(names))
             if is_alike and (old.device, old.variables) == (device, variables):

@@ -11,15 +11,16 @@ from collections.abc import Iterator, Sequence
 from anygpu.reports import handover
 from anygpu.reports.gathering import Gatherer
 from anygpu.reports.report import Report
-from anygpu.runtime import timeline
-from anygpu.tensorflow import internals, naming
+from anygpu.runtime.timeline import Batch, timeline
+from anygpu.tensorflow import internals
+from anygpu.tensorflow.naming import kernel_names
 
 _SNAPSHOT_SECONDS = 3  # a process that is killed leaves a report that is this old
 
 
 class _TensorFlow:
-    source_of = staticmethod(naming.source_of)
-    is_cluster = staticmethod(naming.is_cluster)
+    source_of = staticmethod(kernel_names.source_of)
+    is_cluster = staticmethod(kernel_names.is_cluster)
     memory_of = staticmethod(internals.memory_of)
 
 
@@ -41,7 +42,7 @@ def profile(absence: str, skipped_patches: Sequence[str]) -> Iterator[Report]:
 def report_this_process(skipped_patches: Sequence[str]) -> None:
     gatherer, due, process = Gatherer(_TensorFlow(), skipped_patches), 0.0, os.getpid()
 
-    def listener(batch: timeline.Batch) -> None:
+    def listener(batch: Batch) -> None:
         nonlocal due
         gatherer(batch)
         if time.monotonic() >= due:

@@ -21,52 +21,55 @@ from anygpu.tensorflow.arguments import Argument
 from anygpu.tensorflow.nodes import HELD_TYPES
 from anygpu.tensorflow.plans import RECORD_SLOTS
 
-_numbers = itertools.count(1)
-_collectors: list[list[SavedStep]] = []
+
+class Preparer:
+    def __init__(self) -> None:
+        self._file_numbers = itertools.count(1)
+        self._traced: list[SavedStep] | None = None
+
+    @contextmanager
+    def only_tracing(self) -> Iterator[list[SavedStep]]:
+        """Collects the training steps instead of compiling and running them, so their results mean
+        nothing. All else runs, which gives their inputs the statistics of a first step."""
+        self._traced = []
+        try:
+            yield self._traced
+        finally:
+            self._traced = None
+
+    def prepare(
+        self,
+        device: Device,
+        graph: Graph,
+        scope: Scope,
+        slots: Mapping[Node, Slot],
+        outputs: Sequence[Slot],
+        cluster_arguments: Sequence[Argument] | None,
+    ) -> Executable:
+        """`cluster_arguments` is None for a single op."""
+        if cluster_arguments is not None:
+            if self._traced is not None and _updates_a_matrix(graph):
+                self._traced.append(_described(device, graph, scope, slots, cluster_arguments))
+                return Executable(Program((), (), (), {}), scope, device, [], [])
+            if folder := settings().save_steps:
+                step = _described(device, graph, scope, slots, cluster_arguments)
+                _save(folder, next(self._file_numbers), step)
+        return preparing.prepare(
+            device,
+            graph,
+            scope,
+            list(slots.values()),
+            outputs,
+            may_tune=cluster_arguments is not None,
+            may_reorder=not _is_deterministic(),
+        )
 
 
-@contextmanager
-def only_tracing() -> Iterator[list[SavedStep]]:
-    """Collects the training steps instead of compiling and running them, so their results mean
-    nothing. All else runs, which gives their inputs the statistics of a first step."""
-    _collectors.append([])
-    try:
-        yield _collectors[-1]
-    finally:
-        _collectors.pop()
-
-
-def is_deterministic() -> bool:
+def _is_deterministic() -> bool:
     """TensorFlow has a public switch for op determinism, but no public way to read it."""
     from tensorflow.python.framework import config
 
     return bool(getattr(config, "is_op_determinism_enabled", lambda: True)())
-
-
-def prepare(
-    device: Device,
-    graph: Graph,
-    scope: Scope,
-    slots: Mapping[Node, Slot],
-    outputs: Sequence[Slot],
-    cluster_arguments: Sequence[Argument] | None,
-) -> Executable:
-    """`cluster_arguments` is None for a single op."""
-    if cluster_arguments is not None:
-        if _collectors and _updates_a_matrix(graph):
-            _collectors[-1].append(_described(device, graph, scope, slots, cluster_arguments))
-            return Executable(Program((), (), (), {}), scope, device, [], [])
-        if folder := settings().save_steps:
-            save(folder, _described(device, graph, scope, slots, cluster_arguments))
-    return preparing.prepare(
-        device,
-        graph,
-        scope,
-        list(slots.values()),
-        outputs,
-        may_tune=cluster_arguments is not None,
-        may_reorder=not is_deterministic(),
-    )
 
 
 def _described(
@@ -79,14 +82,9 @@ def _described(
     return SavedStep(graph, scope, tuple(_spread(device, arguments, x) for x in slots.values()))
 
 
-def _clean_record(slot: Slot) -> Spread:
-    """Zeros, but for the flag that lets a step update its variables."""
-    return Spread(1, 1) if slot == RECORD_SLOTS[0] else Spread()
-
-
 def _spread(device: Device, arguments: Sequence[Argument], slot: Slot) -> Spread:
-    if slot in RECORD_SLOTS:
-        return _clean_record(slot)
+    if slot in RECORD_SLOTS:  # a clean record, whose flag lets the step update its variables
+        return Spread(1, 1) if slot == RECORD_SLOTS[0] else Spread()
     if slot.number == len(arguments):  # the states of the random generators
         return Spread(0, 2**32)
     x = arguments[slot.number]
@@ -95,10 +93,10 @@ def _spread(device: Device, arguments: Sequence[Argument], slot: Slot) -> Spread
     return Spread.of(device.read(x.address, x.shape, HELD_TYPES[x.tf_type]))
 
 
-def save(folder: Path, step: SavedStep) -> None:
+def _save(folder: Path, number: int, step: SavedStep) -> None:
     """Training goes on whatever becomes of the file."""
     kind = "training" if _updates_a_matrix(step.graph) else "function"
-    path = folder / f"{os.getpid()}-{next(_numbers):03}-{kind}{step_file.SUFFIX}"
+    path = folder / f"{os.getpid()}-{number:03}-{kind}{step_file.SUFFIX}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         step_file.write(path, step)

@@ -5,6 +5,7 @@ They are registered for any device of type GPU, and crash on one for which XLA h
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,13 +16,12 @@ from anygpu.tensorflow import capi
 from anygpu.tensorflow.capi import api
 from anygpu.tensorflow.status import Code
 
-_callbacks: list[Any] = []  # TensorFlow keeps only their addresses
-
 
 def refuse(kernels: Iterable[Any]) -> None:
     """`kernels` are TensorFlow's own. Ours have a higher priority still, and keep their ops."""
     for op in sorted({x.op for x in kernels if x.device_type == "GPU" and x.op.startswith("Xla")}):
-        _callbacks.append(create := _failing(op))
+        create = _failing(op)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(create))  # TensorFlow keeps only its address
         kernel = kernel_def_pb2.KernelDef(op=op, device_type="GPU", priority=1)
         capi.register_kernel(kernel, create, ffi.NULL, ffi.NULL)
 

@@ -52,7 +52,7 @@ def save(folder: str, listed: str) -> None:
 def _step(training: Training) -> SavedStep:
     import keras
 
-    from anygpu.tensorflow import steps
+    from anygpu.tensorflow.startup import plugin
 
     recipe = MODELS[training.model]
     keras.config.set_dtype_policy(training.policy)
@@ -67,7 +67,8 @@ def _step(training: Training) -> SavedStep:
             optimizer.learning_rate = float(optimizer.learning_rate) / scale
     model.compile(optimizer, recipe.loss(), loss_weights=scale, auto_scale_loss=False)
     batches = recipe.batches(np.random.default_rng(0), training.batch_size or recipe.batch_size)
-    with steps.only_tracing() as found:
+    assert plugin is not None
+    with plugin.preparer.only_tracing() as found:
         for batch in batches:
             model.train_on_batch(*batch)
     # A cluster that reads the batch and updates the weights holds all that lies between.

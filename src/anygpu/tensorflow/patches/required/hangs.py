@@ -9,8 +9,8 @@ from typing import Any
 from tensorflow.python.eager import context
 from tensorflow.python.framework import errors_impl, ops
 
-from anygpu.runtime import forks
 from anygpu.runtime.errors import explain
+from anygpu.runtime.forks import forks
 from anygpu.runtime.native import ffi, lib
 from anygpu.tensorflow.patches.targets import target
 
