@@ -37,7 +37,7 @@ endfunction()
 
 set(native "${CMAKE_CURRENT_SOURCE_DIR}/src/anygpu/native")
 string(REGEX REPLACE "([][*?])" "[\\1]" literal "${native}")  # a folder's name is no pattern
-file(GLOB shim CONFIGURE_DEPENDS "${literal}/*.c")
+file(GLOB_RECURSE shim CONFIGURE_DEPENDS "${literal}/*.c")
 list(REMOVE_ITEM shim "${native}/stub.c")
 native_library(anygpu anygpu/native ${shim})
 native_library(anygpu_stub tensorflow-plugins "${native}/stub.c" "${native}/os.c")

@@ -40,7 +40,7 @@ def _keras(row: Row, column: Column, seconds: float) -> Figures:
     import tensorflow as tf
 
     import keras_models
-    from anygpu.tensorflow.startup import plugin
+    from anygpu.tensorflow.loading.startup import plugin
 
     if (plugin is None) != (column.variables.get("ANYGPU_VISIBLE_DEVICES") == "-1"):
         sys.exit("TensorFlow did not take the device; `anygpu doctor` says why")

@@ -53,7 +53,7 @@ hypothesis.settings.load_profile("seeded")
 
 @wrapt.when_imported("tensorflow")
 def _give_the_second_device_a_gpu_profile(_):
-    from anygpu.tensorflow.startup import plugin
+    from anygpu.tensorflow.loading.startup import plugin
 
     if plugin:
         plugin.profiles[1] = profile_for(plugin.infos[1], GPU_PROFILE)
@@ -92,7 +92,7 @@ def plugin():
     """TensorFlow's side of the two devices. `plugin.devices[0].launches` counts launches."""
     import tensorflow as tf
 
-    from anygpu.tensorflow import startup
+    from anygpu.tensorflow.loading import startup
 
     assert len(tf.config.list_logical_devices("GPU")) == 2, 'pip install ".[cpu]" brings a device'
     yield startup.plugin
@@ -104,8 +104,8 @@ def plugin():
 def no_failed_check_is_left():
     """It would be raised in whichever test next reads from the device."""
     yield
-    if (startup := sys.modules.get("anygpu.tensorflow.startup")) and startup.plugin:
-        from anygpu.tensorflow import capi
+    if (startup := sys.modules.get("anygpu.tensorflow.loading.startup")) and startup.plugin:
+        from anygpu.tensorflow.api import capi
 
         for ordinal in startup.plugin.devices:
             capi.call(lib.ag_raise_failed_check, ordinal)

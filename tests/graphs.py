@@ -11,7 +11,7 @@ import numpy as np
 from anygpu.ir import compose
 from anygpu.ir.graph import Graph
 from anygpu.ir.symbolic.sizes import Scope
-from anygpu.runtime import standalone
+from anygpu.runtime.execution import standalone
 
 
 def whole(*shape, dtype=np.float32, low=-3, high=4):

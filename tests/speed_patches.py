@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from anygpu.settings import settings
-from anygpu.tensorflow import startup
+from anygpu.tensorflow.loading import startup
 
 needs_speed_patches = pytest.mark.skipif(
     not settings().speed_patches, reason="the speed patches are off"

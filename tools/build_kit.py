@@ -21,10 +21,10 @@ sys.path.insert(0, str(ROOT / "tools/kit"))
 from anygpu.analysis import steps as saved_steps  # noqa: E402
 from anygpu.analysis.errors import AnalysisError  # noqa: E402
 from anygpu.ir.symbolic.sizes import hint  # noqa: E402
-from anygpu.runtime import step_file  # noqa: E402
 from anygpu.runtime.device import Device  # noqa: E402
 from anygpu.runtime.devices import discovery  # noqa: E402
 from anygpu.runtime.devices.info import profile_for  # noqa: E402
+from anygpu.runtime.execution import step_file  # noqa: E402
 from anygpu.tensorflow.benchmark import tracing  # noqa: E402
 from anygpu.tensorflow.benchmark.models import MODELS  # noqa: E402
 from cardkit import steps  # noqa: E402

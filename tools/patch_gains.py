@@ -24,7 +24,7 @@ import tensorflow as tf
 import tf_keras
 from keras.src.legacy import backend as legacy_backend
 
-from anygpu.tensorflow.startup import status
+from anygpu.tensorflow.loading.startup import status
 
 Work = Callable[[], object]
 ROUNDS = 9

@@ -30,7 +30,7 @@ def profile() -> AbstractContextManager[Report]:
     import importlib
 
     importlib.import_module("tensorflow")  # which starts anygpu
-    from anygpu.tensorflow import reporting
-    from anygpu.tensorflow.startup import status
+    from anygpu.tensorflow.diagnostics import reporting
+    from anygpu.tensorflow.loading.startup import status
 
     return reporting.profile(status.absence, status.patches.skipped if status.patches else ())

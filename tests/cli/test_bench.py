@@ -11,7 +11,7 @@ from anygpu.analysis import cases, clblast
 from anygpu.analysis.cases.products import Product
 from anygpu.cli.main import main
 from anygpu.kernels.language import functions
-from anygpu.runtime import peaks
+from anygpu.runtime.measuring import peaks
 
 COMMAND = "import runpy; runpy.run_module('anygpu', run_name='__main__')"
 

@@ -12,10 +12,11 @@ import pytest
 from graphs import assert_same, computed, graph_of, whole
 
 from anygpu.ir import compose
-from anygpu.runtime import cache, standalone
+from anygpu.runtime import cache
 from anygpu.runtime.device import Device, DeviceError
 from anygpu.runtime.devices import discovery
 from anygpu.runtime.devices.info import profile_for
+from anygpu.runtime.execution import standalone
 from faults import layer, run_checks
 from faults.layer import driver
 

@@ -18,7 +18,7 @@ import tensorflow as tf
 from anygpu.runtime.devices.info import profile_for
 from anygpu.runtime.native import lib
 from anygpu.settings import settings
-from anygpu.tensorflow.startup import plugin
+from anygpu.tensorflow.loading.startup import plugin
 from faults import layer, run_checks
 from faults.layer import driver
 

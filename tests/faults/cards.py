@@ -248,7 +248,10 @@ CLOVER = replace(
 def build_layer(folder):
     """A value for OPENCL_LAYERS."""
     here, library = Path(__file__).parent, Path(folder, "layer.so")
-    headers, sources = here.parents[1] / "src/anygpu/native", [here / "layer.c", here / "pose.c"]
+    headers, sources = (
+        here.parents[1] / "src/anygpu/native/device",
+        [here / "layer.c", here / "pose.c"],
+    )
     options = ["-shared", "-fPIC", "-Wl,-Bsymbolic", "-I", headers]
     subprocess.run(["cc", *options, *sources, "-o", library, "-ldl"], check=True)
     return library

@@ -17,8 +17,9 @@ import keras
 import tensorflow as tf
 
 from anygpu.runtime.builds import Builder
-from anygpu.tensorflow import rewrite, subgraph
-from anygpu.tensorflow.planner import Planner
+from anygpu.tensorflow.execution.planner import Planner
+from anygpu.tensorflow.graph import rewrite
+from anygpu.tensorflow.subgraphs import subgraph
 
 BLOCKS, MOST_GROWTH = 16, 2
 IMAGES = (8, 28, 28, 64)

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from graphs import assert_same, graph_of, whole
 
-from anygpu.runtime import standalone
 from anygpu.runtime.device import Device, DeviceError
 from anygpu.runtime.devices import discovery
 from anygpu.runtime.devices.capacity import usable_memory
 from anygpu.runtime.devices.info import profile_for
+from anygpu.runtime.execution import standalone
 from anygpu.runtime.native import lib
 from faults import layer, run_checks
 from faults.cards import MIB

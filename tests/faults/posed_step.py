@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.client import device_lib
 
-from anygpu.tensorflow.startup import plugin
+from anygpu.tensorflow.loading.startup import plugin
 from faults import run_checks
 from faults.cards import MIB
 from faults.layer import driver

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from anygpu.tensorflow.startup import plugin
+from anygpu.tensorflow.loading.startup import plugin
 from faults import run_checks
 
 IS_WORKER = "TF_CONFIG" in os.environ

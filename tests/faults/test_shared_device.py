@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from graphs import assert_same, graph_of, whole
 
-from anygpu.runtime import standalone
 from anygpu.runtime.device import Device
+from anygpu.runtime.execution import standalone
 from anygpu.runtime.native import lib
 
 

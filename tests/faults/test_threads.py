@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from anygpu.caching import LruCache
 from anygpu.runtime.counters import counters
-from anygpu.tensorflow import planner
+from anygpu.tensorflow.execution import planner
 
 THREADS, TURNS = 8, 12
 

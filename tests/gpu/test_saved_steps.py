@@ -12,9 +12,9 @@ from anygpu.cli.main import main
 from anygpu.ir import evaluate
 from anygpu.ir.symbolic.sizes import Scope
 from anygpu.kernels.language import functions
-from anygpu.runtime import step_file
+from anygpu.runtime.execution import step_file
+from anygpu.runtime.execution.step_file import SavedStep, Spread
 from anygpu.runtime.selftest.checks import CHECKS
-from anygpu.runtime.step_file import SavedStep, Spread
 
 
 def saved(check, folder):

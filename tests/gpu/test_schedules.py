@@ -15,10 +15,11 @@ from anygpu.ir import compose
 from anygpu.ir.symbolic.sizes import Scope
 from anygpu.kernels.profile import PROFILES, plainer
 from anygpu.kernels.schedules.gpu import tilings
-from anygpu.runtime import builds, preparing, standalone
-from anygpu.runtime.binding import Slot
+from anygpu.runtime import builds
 from anygpu.runtime.devices import probe
 from anygpu.runtime.errors import BuildError
+from anygpu.runtime.execution import preparing, standalone
+from anygpu.runtime.execution.binding import Slot
 from anygpu.runtime.selftest.checks import CHECKS
 from anygpu.runtime.selftest.runner import perform
 

@@ -16,9 +16,10 @@ from anygpu.ir import compose
 from anygpu.ir.symbolic.sizes import Scope
 from anygpu.kernels.profile import PROFILES
 from anygpu.kernels.schedules import choices
-from anygpu.runtime import preparing, standalone, step_file, tuning
-from anygpu.runtime.binding import Slot
-from anygpu.runtime.step_file import SavedStep, Spread
+from anygpu.runtime.execution import preparing, standalone, step_file
+from anygpu.runtime.execution.binding import Slot
+from anygpu.runtime.execution.step_file import SavedStep, Spread
+from anygpu.runtime.measuring import tuning
 
 RANDOM = np.random.default_rng(0)
 ARRAYS = [RANDOM.standard_normal(x, np.float32) for x in ((72, 520), (520, 68))]
@@ -118,7 +119,7 @@ def test_a_tuned_script_finds_its_schedules_unless_it_is_deterministic(python, t
     script = tmp_path / "train.py"
     script.write_text("""
 import sys, tensorflow as tf
-from anygpu.runtime import tuning
+from anygpu.runtime.measuring import tuning
 from anygpu.kernels.schedules import choices
 real = choices.with_choice
 choices.with_choice = lambda *x: print("chosen", x[-1]) or real(*x)
@@ -130,7 +131,7 @@ assert float(tf.function(lambda x: tf.reduce_max(tf.nn.relu(x @ x)))(x)) == 512
     command = f"""
         import sys
         from anygpu.cli.main import main
-        from anygpu.runtime import tuning
+        from anygpu.runtime.measuring import tuning
         tuning._if_faster = lambda candidate, default, best: best / 2
         tuning.choices.candidates = lambda *_: [{IN_ORDER}, {SPLIT}]
         sys.exit(main(["tune", {str(script)!r}]))

@@ -14,7 +14,7 @@ from keras_suite import classes
 # docs/fallback.md lists these: they work on strings or in hash tables.
 ON_THE_CPU = "HashedCrossing Hashing IntegerLookup StringLookup TextVectorization".split()
 OTHER_FRAMEWORKS = "FlaxLayer JaxLayer TorchModuleWrapper".split()
-# TFSMLayer needs a file, so tests/tensorflow/test_saving.py has it.
+# TFSMLayer needs a file, so tests/tensorflow/models/test_saving.py has it.
 NOT_CALLED = "InputLayer Wrapper TFSMLayer".split()
 
 ALL = classes(layers, layers.Layer)

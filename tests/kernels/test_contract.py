@@ -10,7 +10,7 @@ from anygpu.compiler.program import compile_graph
 from anygpu.ir import compose
 from anygpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT64
 from anygpu.ir.symbolic.sizes import Scope
-from anygpu.runtime import standalone
+from anygpu.runtime.execution import standalone
 
 # Batch, m, k, n, and the operands that are stored transposed.
 CASES = {

@@ -11,7 +11,7 @@ from anygpu.ir.compose import exp, iota, where
 from anygpu.ir.graph import Graph
 from anygpu.ir.symbolic.sizes import Scope
 from anygpu.ir.value import apply
-from anygpu.runtime import standalone
+from anygpu.runtime.execution import standalone
 
 PROFILES = ("cpu8", "gfx803", "minimal")
 

@@ -13,7 +13,7 @@ from anygpu.ir.compose import scatter
 from anygpu.ir.graph import Graph
 from anygpu.ir.symbolic.sizes import Scope, hint
 from anygpu.kernels.profile import PROFILES
-from anygpu.runtime import standalone
+from anygpu.runtime.execution import standalone
 
 
 @pytest.fixture(params=["cpu8", "gfx803"])

@@ -18,10 +18,10 @@ from anygpu.ir.functions import NoReference
 from anygpu.ir.graph import Op, in_order
 from anygpu.ir.library.complex import bits_of
 from anygpu.ir.symbolic.sizes import Scope, hint
-from anygpu.tensorflow.data_sizes import answering, by_evaluating
-from anygpu.tensorflow.lower import draws_random, input_kinds, lower, obstacle
-from anygpu.tensorflow.nodes import Operation
-from anygpu.tensorflow.registry import Generator, Variable
+from anygpu.tensorflow.api.nodes import Operation
+from anygpu.tensorflow.lowerings.data_sizes import answering, by_evaluating
+from anygpu.tensorflow.lowerings.lower import draws_random, input_kinds, lower, obstacle
+from anygpu.tensorflow.lowerings.registry import Generator, Variable
 
 
 def operation_of(row):

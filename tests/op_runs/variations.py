@@ -10,8 +10,8 @@ import tensorflow as tf
 from op_table.row import Var
 
 from anygpu.ir import dtypes
-from anygpu.tensorflow.coverage import main_attribute
-from anygpu.tensorflow.lower import input_kinds
+from anygpu.tensorflow.diagnostics.coverage import main_attribute
+from anygpu.tensorflow.lowerings.lower import input_kinds
 from op_runs.evaluated import operation_of
 
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 from anygpu.ir import checks
 from anygpu.ir.compose import literal, parameter
 from anygpu.ir.evaluate import evaluate
-from anygpu.tensorflow.lowerings.cudnn import forward_v3
+from anygpu.tensorflow.lowerings.recurrent.cudnn import forward_v3
 from op_table.cudnn_reference import Rnn
 from op_table.data import floats, positive
 from op_table.row import exact_row, row

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import wrapt
 
-from anygpu.tensorflow import fallback, placement, rewrite, startup
+from anygpu.tensorflow.api.cluster_ops import IF, WHILE
 from anygpu.tensorflow.control import lowering
-from anygpu.tensorflow.control.definitions import IF, WHILE
+from anygpu.tensorflow.execution import fallback
+from anygpu.tensorflow.graph import rewrite
+from anygpu.tensorflow.loading import startup
+from anygpu.tensorflow.subgraphs import placement
 from programs import labels
 
 _INERT = {"_Arg", "_Retval", "Const", "Identity", "NoOp"}

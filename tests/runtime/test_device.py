@@ -9,8 +9,8 @@ import pytest
 from graphs import assert_same, computed, graph_of, whole
 
 from anygpu.ir import compose
-from anygpu.runtime import standalone
 from anygpu.runtime.device import Device, DeviceError
+from anygpu.runtime.execution import standalone
 from anygpu.runtime.native import lib
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import anygpu
-from anygpu.tensorflow.startup import plugin, status
+from anygpu.tensorflow.loading.startup import plugin, status
 
 keras, layers = tf.keras, tf.keras.layers  # tf_keras if TF_USE_LEGACY_KERAS is set
 

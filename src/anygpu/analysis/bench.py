@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from anygpu.analysis.cases.case import Case
 from anygpu.analysis.errors import AnalysisError
 from anygpu.ir.dtypes import Array
-from anygpu.runtime import standalone, timing
 from anygpu.runtime.device import Device
-from anygpu.runtime.peaks import Peaks
+from anygpu.runtime.execution import standalone
+from anygpu.runtime.measuring import timing
+from anygpu.runtime.measuring.peaks import Peaks
 from anygpu.runtime.selftest.comparison import difference
 
 OURS = "anygpu"

@@ -13,11 +13,12 @@ from anygpu.ir import evaluate
 from anygpu.ir.dtypes import FLOAT64, FLOATS, HALVES, Array
 from anygpu.ir.graph import Graph
 from anygpu.ir.symbolic.sizes import hint
-from anygpu.runtime import preparing, standalone, timing
-from anygpu.runtime.binding import Slot
 from anygpu.runtime.device import Device
+from anygpu.runtime.execution import preparing, standalone
+from anygpu.runtime.execution.binding import Slot
+from anygpu.runtime.execution.step_file import SavedStep
+from anygpu.runtime.measuring import timing
 from anygpu.runtime.selftest.comparison import difference, differing
-from anygpu.runtime.step_file import SavedStep
 
 _NUDGE = 2**-18  # of each input: as much as some dozens of roundings
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2**-5  # of a result's largest element

@@ -14,8 +14,8 @@ from anygpu.cli import summary
 from anygpu.cli.common import best_device, print_table
 from anygpu.cli.main import positive
 from anygpu.messages import progress
-from anygpu.runtime import peaks
-from anygpu.tensorflow import startup
+from anygpu.runtime.measuring import peaks
+from anygpu.tensorflow.loading import startup
 
 _CLBLAST, _STOCK = "CLBlast", "TensorFlow CPU"
 

@@ -18,7 +18,7 @@ from anygpu.ir.graph import Graph
 from anygpu.kernels.kernel import program_source
 from anygpu.kernels.profile import PROFILES
 from anygpu.messages import counted, size_text, time_text
-from anygpu.runtime.step_file import SUFFIX
+from anygpu.runtime.execution.step_file import SUFFIX
 from anygpu.tensorflow.benchmark import models, tracing
 
 

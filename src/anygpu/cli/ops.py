@@ -14,7 +14,7 @@ from anygpu.cli.common import print_table
 from anygpu.cli.main import CommandError
 from anygpu.ir import dtypes
 from anygpu.messages import counted
-from anygpu.tensorflow import startup
+from anygpu.tensorflow.loading import startup
 
 HEADING = "## Ops and types\n"
 _GROUPS = {"floats": dtypes.FLOATS, "integers": dtypes.INTEGERS}
@@ -55,7 +55,7 @@ def run(options: argparse.Namespace) -> int:
         raise CommandError("the list of ops needs TensorFlow: pip install tensorflow")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
     startup.keep_stock()
-    from anygpu.tensorflow.coverage import supported
+    from anygpu.tensorflow.diagnostics.coverage import supported
 
     ops = supported()
     if options.page:

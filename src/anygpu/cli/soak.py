@@ -41,7 +41,7 @@ def _memory() -> _Memory:
     import psutil
     import tensorflow as tf
 
-    from anygpu.tensorflow.startup import plugin
+    from anygpu.tensorflow.loading.startup import plugin
 
     gc.collect()
     host = psutil.Process().memory_info().rss
@@ -115,7 +115,7 @@ def run(options: argparse.Namespace) -> int:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     settings.cache_clear()
     importlib.import_module("tensorflow").get_logger().setLevel("ERROR")  # each model is a retrace
-    from anygpu.tensorflow.startup import plugin
+    from anygpu.tensorflow.loading.startup import plugin
 
     if plugin is None and not options.stock:
         raise CommandError("TensorFlow did not take the device; `anygpu doctor` says why")

@@ -13,8 +13,8 @@ from anygpu.cli import summary
 from anygpu.cli.common import print_table
 from anygpu.cli.main import CommandError, positive
 from anygpu.ir.graph import Invalid
-from anygpu.runtime import step_file
-from anygpu.runtime.step_file import SavedStep
+from anygpu.runtime.execution import step_file
+from anygpu.runtime.execution.step_file import SavedStep
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

@@ -25,9 +25,9 @@ from anygpu.ir.symbolic.sizes import Scope, hint
 from anygpu.kernels.schedules import choices
 from anygpu.kernels.section import Tunable
 from anygpu.messages import counted, say
-from anygpu.runtime import tuning
 from anygpu.runtime.device import Device
-from anygpu.runtime.step_file import SUFFIX, SavedStep
+from anygpu.runtime.execution.step_file import SUFFIX, SavedStep
+from anygpu.runtime.measuring import tuning
 
 _MOST_CANDIDATES = 48
 

@@ -18,7 +18,7 @@ from anygpu.runtime.devices import discovery, drivers
 from anygpu.runtime.devices.children import run_python
 from anygpu.runtime.devices.info import DeviceInfo, named_profile
 from anygpu.settings import SettingError, settings
-from anygpu.tensorflow import neighbours
+from anygpu.tensorflow.loading import neighbours
 from anygpu.tensorflow.patches.speed import catalog, hashes
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
@@ -28,7 +28,7 @@ _WHEELS = ("tensorflow", "tensorflow-cpu", "tensorflow-intel", "tensorflow-direc
 _LOADER = "import pyopencl as cl; print('pyopencl', cl.VERSION_TEXT)"
 _KERNEL = """
 import tensorflow as tf
-from anygpu.tensorflow.startup import plugin
+from anygpu.tensorflow.loading.startup import plugin
 
 assert plugin, "TensorFlow did not load anygpu"
 with tf.device("/GPU:0"):

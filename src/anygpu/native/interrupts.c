@@ -4,7 +4,7 @@
  * thread runs Python again, so an interrupt that has been dealt with cancels nothing later. */
 #include <signal.h>
 
-#include "device.h"
+#include "device/device.h"
 
 enum { GRACE = 300000000 }; /* nanoseconds, in which a step may still end by itself, and whole */
 

@@ -4,7 +4,7 @@
 static const char START[] =
     "def _anygpu_start():\n"
     "    try:\n"
-    "        from anygpu.tensorflow.startup import arm\n"
+    "        from anygpu.tensorflow.loading.startup import arm\n"
     "        arm()\n"
     "    except Exception as error:\n"
     "        import sys\n"

@@ -25,7 +25,7 @@ from anygpu.reports.tracks import Levels, Spans
 from anygpu.runtime.counters import counters
 from anygpu.runtime.device import Device
 from anygpu.runtime.devices.capacity import usable_memory
-from anygpu.runtime.labels import labels
+from anygpu.runtime.execution.labels import Label, labels
 from anygpu.runtime.native import lib
 from anygpu.runtime.timeline import COPIES, FALLBACK, Batch, HostWork, timeline
 
@@ -42,7 +42,7 @@ class Source(NamedTuple):
 class Host(Protocol):
     """What only the framework knows."""
 
-    def source_of(self, op: int, label: labels.Label) -> Source: ...
+    def source_of(self, op: int, label: Label) -> Source: ...
     def is_cluster(self, op: int) -> bool: ...
     def memory_of(self, device: int) -> tuple[int, int] | None:
         """The allocator's bytes now, and at its peak."""

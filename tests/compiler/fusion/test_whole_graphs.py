@@ -15,7 +15,7 @@ from anygpu.ir.graph import Graph
 from anygpu.ir.symbolic.sizes import Scope
 from anygpu.ir.value import apply
 from anygpu.kernels.profile import PROFILES, cpu_profile
-from anygpu.runtime import standalone
+from anygpu.runtime.execution import standalone
 
 NAMES = ["cpu8", "cpu16", *PROFILES]
 SIZES = [2, 3, 5, 16, 17, 33, 64, 70, 150]

@@ -17,7 +17,7 @@ from anygpu.ir.loops import loop
 from anygpu.ir.symbolic.sizes import Scope, hint
 from anygpu.ir.value import apply
 from anygpu.kernels.profile import PROFILES, cpu_profile
-from anygpu.runtime import standalone
+from anygpu.runtime.execution import standalone
 
 T = [1, 0]
 BOTH = pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from anygpu.ir.value import apply
 from anygpu.kernels.kernel import Repeat, kernels_in
 from anygpu.kernels.profile import PROFILES
 from anygpu.kernels.schedules.gpu import recurrence as recurrence_gpu
-from anygpu.runtime import standalone
+from anygpu.runtime.execution import standalone
 
 tanh = functools.partial(apply, "tanh")
 

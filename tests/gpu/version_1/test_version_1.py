@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from anygpu.cli.main import main
-from anygpu.runtime import standalone, step_file
+from anygpu.runtime.execution import standalone, step_file
 
 FILE = Path(__file__).with_name("many_primitives.step")
 # TensorFlow's CPU kernel gives these for the seed (3, 11).

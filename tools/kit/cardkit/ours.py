@@ -12,9 +12,10 @@ from anygpu.analysis import steps as saved_steps
 from anygpu.analysis.cases.case import Case
 from anygpu.cli import summary
 from anygpu.ir.symbolic.sizes import Scope
-from anygpu.runtime import peaks, step_file
 from anygpu.runtime.device import Device
 from anygpu.runtime.devices import discovery
+from anygpu.runtime.execution import step_file
+from anygpu.runtime.measuring import peaks
 from anygpu.runtime.selftest.checks import CHECKS, Check
 from anygpu.runtime.selftest.runner import perform
 from anygpu.settings import settings

@@ -12,9 +12,9 @@ from anygpu.ir.dtypes import FLOAT32, FLOAT64
 from anygpu.ir.graph import Graph
 from anygpu.ir.symbolic.sizes import Scope
 from anygpu.runtime.device import Device, DeviceError
+from anygpu.runtime.execution.standalone import run
 from anygpu.runtime.selftest.checks import Check
 from anygpu.runtime.selftest.comparison import difference
-from anygpu.runtime.standalone import run
 
 
 def self_test(device: Device) -> None:

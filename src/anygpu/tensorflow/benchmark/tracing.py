@@ -14,9 +14,9 @@ import numpy as np
 
 from anygpu.analysis.errors import AnalysisError
 from anygpu.ir.symbolic.sizes import hint
-from anygpu.runtime import step_file
 from anygpu.runtime.devices import children
-from anygpu.runtime.step_file import SavedStep
+from anygpu.runtime.execution import step_file
+from anygpu.runtime.execution.step_file import SavedStep
 from anygpu.tensorflow.benchmark.models import MODELS
 
 # For float16. It is fixed, because a dynamic scale's branches split a step into several clusters.
@@ -52,7 +52,7 @@ def save(folder: str, listed: str) -> None:
 def _step(training: Training) -> SavedStep:
     import keras
 
-    from anygpu.tensorflow.startup import plugin
+    from anygpu.tensorflow.loading.startup import plugin
 
     recipe = MODELS[training.model]
     keras.config.set_dtype_policy(training.policy)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
-from anygpu.tensorflow.control.definitions import IF
+from anygpu.tensorflow.api.cluster_ops import IF
+from anygpu.tensorflow.api.nodes import SHAPE_TYPES
 from anygpu.tensorflow.control.nesting import Interior, Replacement, Unfit
-from anygpu.tensorflow.flow import Flow, components
-from anygpu.tensorflow.nodes import SHAPE_TYPES
-from anygpu.tensorflow.subgraph import Tensor
+from anygpu.tensorflow.subgraphs.flow import Flow, components
+from anygpu.tensorflow.subgraphs.subgraph import Tensor
 
 
 class Branches:

@@ -14,10 +14,10 @@ from anygpu.ir.compose import concat, full, narrow
 from anygpu.ir.dtypes import INTEGERS
 from anygpu.ir.symbolic.sizes import Iteration, Size, leaves, same, substitute, varies
 from anygpu.ir.value import Value
-from anygpu.tensorflow import lower
-from anygpu.tensorflow.control.tensor_list import Formula, TensorList
-from anygpu.tensorflow.lowerings.arrays import flipped
-from anygpu.tensorflow.registry import require
+from anygpu.tensorflow.lowerings import lower
+from anygpu.tensorflow.lowerings.arrays.rearranging import flipped
+from anygpu.tensorflow.lowerings.lists.tensor_list import Formula, TensorList
+from anygpu.tensorflow.lowerings.registry import require
 
 
 class Retry(Exception):

@@ -11,10 +11,10 @@ import functools
 
 from tensorflow.core.framework import node_def_pb2
 
-from anygpu.tensorflow import subgraph
+from anygpu.tensorflow.api.nodes import IR_TYPES
 from anygpu.tensorflow.control.raising import list_edges
-from anygpu.tensorflow.flow import Flow, components
-from anygpu.tensorflow.nodes import IR_TYPES
+from anygpu.tensorflow.subgraphs import subgraph
+from anygpu.tensorflow.subgraphs.flow import Flow, components
 
 LABEL = "anygpu_list"
 _OPS = ("AddN", "ZerosLike")

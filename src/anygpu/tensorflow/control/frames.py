@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
-from anygpu.tensorflow.control.definitions import IF, WHILE
+from anygpu.tensorflow.api.cluster_ops import IF, WHILE
+from anygpu.tensorflow.api.nodes import IR_TYPES, RESOURCE, SHAPE_TYPES
 from anygpu.tensorflow.control.lowering import LIMITS
 from anygpu.tensorflow.control.nesting import Interior, Replacement, Unfit
-from anygpu.tensorflow.flow import Flow
-from anygpu.tensorflow.nodes import IR_TYPES, RESOURCE, SHAPE_TYPES
-from anygpu.tensorflow.subgraph import Tensor
+from anygpu.tensorflow.subgraphs.flow import Flow
+from anygpu.tensorflow.subgraphs.subgraph import Tensor
 
 _STRUCTURE = ("Enter", "Merge", "Switch", "NextIteration", "LoopCond")
 _READS = ("Identity", "ReadVariableOp", "VariableShape")

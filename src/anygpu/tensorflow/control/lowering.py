@@ -12,13 +12,13 @@ from anygpu.ir.compose import where
 from anygpu.ir.graph import Invalid
 from anygpu.ir.symbolic.sizes import Size, Undecided, ceil_div, same, varies
 from anygpu.ir.value import Value
-from anygpu.tensorflow import lower
+from anygpu.tensorflow.api.cluster_ops import IF, WHILE
+from anygpu.tensorflow.api.nodes import Operation
 from anygpu.tensorflow.control.carriers import Carrier, Retry, carrier_of
-from anygpu.tensorflow.control.definitions import IF, WHILE
-from anygpu.tensorflow.control.tensor_list import TensorList
-from anygpu.tensorflow.nodes import Operation
-from anygpu.tensorflow.registry import Generator, Variable, require
-from anygpu.tensorflow.subgraph import nested
+from anygpu.tensorflow.lowerings import lower
+from anygpu.tensorflow.lowerings.lists.tensor_list import TensorList
+from anygpu.tensorflow.lowerings.registry import Generator, Variable, require
+from anygpu.tensorflow.subgraphs.subgraph import nested
 
 _MOST_UNROLLED = 1024  # iterations
 _LONGEST_SIZE = 200  # characters

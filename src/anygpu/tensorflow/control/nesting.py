@@ -8,11 +8,11 @@ from typing import Any
 
 from tensorflow.core.framework import graph_pb2, node_def_pb2
 
-from anygpu.tensorflow import lower
-from anygpu.tensorflow.control.definitions import IF
-from anygpu.tensorflow.flow import Flow
-from anygpu.tensorflow.nodes import HELD_TYPES, RESOURCE, VARIANT, input_name, source_of
-from anygpu.tensorflow.subgraph import Tensor, encode
+from anygpu.tensorflow.api.cluster_ops import IF
+from anygpu.tensorflow.api.nodes import HELD_TYPES, RESOURCE, VARIANT, input_name, source_of
+from anygpu.tensorflow.lowerings import lower
+from anygpu.tensorflow.subgraphs.flow import Flow
+from anygpu.tensorflow.subgraphs.subgraph import Tensor, encode
 
 
 class Unfit(Exception):

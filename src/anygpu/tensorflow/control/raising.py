@@ -6,13 +6,13 @@ import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from anygpu.tensorflow.api.cluster_ops import FROM_PARTS, IF, PARTS, WHILE
+from anygpu.tensorflow.api.nodes import VARIANT, input_name, source_of
 from anygpu.tensorflow.control.branches import all_branches
-from anygpu.tensorflow.control.definitions import FROM_PARTS, IF, PARTS, WHILE
 from anygpu.tensorflow.control.frames import Frame, innermost_frames
 from anygpu.tensorflow.control.nesting import Replacement, Unfit, replaced
-from anygpu.tensorflow.flow import Flow, components
-from anygpu.tensorflow.nodes import VARIANT, input_name, source_of
-from anygpu.tensorflow.subgraph import Tensor
+from anygpu.tensorflow.subgraphs.flow import Flow, components
+from anygpu.tensorflow.subgraphs.subgraph import Tensor
 
 
 def raised(

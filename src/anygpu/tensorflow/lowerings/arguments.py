@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from anygpu.ir.symbolic.sizes import Shape, Size
 from anygpu.ir.value import Value
-from anygpu.tensorflow.registry import Static, require
+from anygpu.tensorflow.lowerings.registry import Static, require
 
 _Tensor = TypeVar("_Tensor", Value, Static)
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from anygpu.tensorflow import internals
+from anygpu.tensorflow.api import internals
 from anygpu.tensorflow.patches.targets import target
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ import functools
 from typing import Any
 
 from anygpu.runtime.native import lib
-from anygpu.tensorflow import capi, internals
+from anygpu.tensorflow.api import capi, internals
+from anygpu.tensorflow.api.status import StatusError
 from anygpu.tensorflow.patches.targets import target
-from anygpu.tensorflow.status import StatusError
 
 
 def reading_logs_raises_failed_checks(device_count: int, module: Any) -> None:

@@ -30,8 +30,8 @@ def configs_agree_with_the_device(module: Any) -> None:
 
 def full_traces_have_the_kernels(module: Any) -> None:
     """A session asks only CUDA's profiler for a hardware trace, and warns that it got none."""
-    from anygpu.runtime import timeline
-    from anygpu.tensorflow.profiler import Trace
+    from anygpu.runtime.timeline import timeline
+    from anygpu.tensorflow.diagnostics.profiler import Trace
 
     session = target(module, "BaseSession")
     original = session.run

@@ -15,7 +15,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import constant_op, ops
 from tensorflow.python.saved_model import save_context
 
-from anygpu.tensorflow.nodes import NUMERIC_TYPES
+from anygpu.tensorflow.api.nodes import NUMERIC_TYPES
 from anygpu.tensorflow.patches.targets import Replacement, replacing
 
 _MOST_TRACES = 256  # for one function

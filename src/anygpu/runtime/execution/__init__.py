@@ -1,0 +1,1 @@
+"""Binding a program to sizes, and running it."""

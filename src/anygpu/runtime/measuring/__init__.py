@@ -1,0 +1,1 @@
+"""Timing kernels, and tuning their schedules."""

@@ -1,0 +1,1 @@
+"""What ran where, and whether it agrees with the CPU."""

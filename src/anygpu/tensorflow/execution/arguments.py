@@ -1,0 +1,40 @@
+"""The tensors that a kernel is called with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anygpu.ir.dtypes import Array
+from anygpu.runtime.native import ffi, lib
+from anygpu.tensorflow.api.nodes import HELD_TYPES, type_name
+
+
+@dataclass(frozen=True)
+class Argument:
+    tf_type: int
+    kind: int
+    shape: tuple[int, ...]
+    same_as: int  # for a variable, the first argument that is the same variable
+    address: int
+    nbytes: int
+
+    def __str__(self) -> str:
+        return f"{type_name(self.tf_type)}{list(self.shape)}"
+
+    @property
+    def on_host(self) -> bool:
+        return self.kind in (lib.AG_ON_HOST, lib.AG_KEYED)
+
+    def host_values(self) -> Array:
+        raw = ffi.buffer(ffi.cast("char *", self.address), self.nbytes)[:] if self.nbytes else b""
+        return np.frombuffer(raw, HELD_TYPES[self.tf_type]).reshape(self.shape)
+
+
+def arguments_of(tensors: Any, count: int) -> list[Argument]:
+    return [
+        Argument(x.dtype, x.kind, tuple(x.dims[0 : x.rank]), x.same_as, x.data, x.bytes)
+        for x in (tensors[k] for k in range(count))
+    ]

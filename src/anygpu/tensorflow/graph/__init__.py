@@ -1,0 +1,1 @@
+"""The graph hook, which replaces all that it can by clusters."""

@@ -1,0 +1,1 @@
+"""From `import tensorflow` to a registered device."""

@@ -1,0 +1,1 @@
+"""Shapes, slices, indexing, sorting and variables."""

@@ -1,0 +1,1 @@
+"""Resizing, warping, colours and detection."""

@@ -1,0 +1,1 @@
+"""TensorLists and Optionals."""

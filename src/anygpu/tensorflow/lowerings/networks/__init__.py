@@ -1,0 +1,1 @@
+"""The layers, losses and optimizers of neural networks."""

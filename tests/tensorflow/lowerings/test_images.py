@@ -1,0 +1,89 @@
+"""`tf.image` with its gradients, and what the op table cannot show of the image ops."""
+
+from __future__ import annotations
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from against_cpu import assert_as_on_the_cpu, noise, with_gradients
+from speed_patches import without
+
+from anygpu.ir.compose import parameter
+from anygpu.ir.evaluate import evaluate
+from anygpu.tensorflow.lowerings.images.warping import rounded_quotient
+
+GPU = "/GPU:1"
+IMAGES = noise(2, 23, 40, 3)
+BOXES = np.float32([[0, 0, 1, 1], [0.1, 0.8, 0.7, 0.3]])
+METHODS = "area bicubic bilinear gaussian lanczos3 lanczos5 mitchellcubic".split()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("method", METHODS)
+def test_resizing(plugin, method, antialias):
+    def resized(x):
+        return tf.image.resize(x, [50, 7], method, antialias=antialias)
+
+    both = tf.function(resized if method == "area" else with_gradients(resized))
+    assert_as_on_the_cpu(GPU, lambda: both(tf.constant(IMAGES)))
+
+
+@pytest.mark.slow
+def test_gradients_of_crops_and_colours(plugin):
+    @tf.function
+    @with_gradients
+    def both(x, boxes):
+        crops = tf.image.crop_and_resize(x, boxes, [1, 0], [5, 6])
+        return crops, tf.image.rgb_to_hsv(tf.abs(crops) + 0.1)[..., 1:]
+
+    assert_as_on_the_cpu(GPU, lambda: both(tf.constant(IMAGES), tf.constant(BOXES)), 1e-4)
+
+
+def test_a_filter_spreads_nan_only_as_far_as_it_reaches(plugin):
+    spoiled = IMAGES.copy()
+    spoiled[0, 0, 0] = np.nan
+    with tf.device(GPU):
+        resized = tf.image.resize(spoiled, [12, 20], "lanczos3", antialias=True).numpy()
+    assert np.isnan(resized[0, 0, 0]).all()
+    resized[0, :3, :3] = 0
+    assert np.isfinite(resized).all()
+
+
+def test_equalization_counts_as_keras_does(plugin):
+    layer = keras.layers.Equalization()
+
+    def counts():
+        return layer._custom_histogram_fixed_width(tf.constant(IMAGES * 200), (-3, 255), 37)
+
+    with without("equalization"), tf.device("/CPU:0"):
+        expected = counts()
+    with tf.device(GPU):
+        np.testing.assert_array_equal(tf.function(counts)(), expected)
+
+
+def test_a_box_of_no_image_is_extrapolated(plugin):
+    with tf.device(GPU):
+        crops = tf.image.crop_and_resize(IMAGES, BOXES, [2, -1], [2, 2], extrapolation_value=7)
+    assert (crops.numpy() == 7).all()
+
+
+def test_a_crop_steps_as_on_the_cpu_however_the_device_divides():
+    spans = np.concatenate([np.arange(2000, dtype=np.float32), noise(2000) * 1000])
+    x = parameter("x", spans.shape, spans.dtype)
+    for count in (*range(1, 40), 223, 1023):
+        (got,) = evaluate([rounded_quotient(x, count).node], {x.node: spans})
+        np.testing.assert_array_equal(got, spans / np.float32(count))
+
+
+@pytest.mark.slow
+def test_suppression_among_many_boxes(gpu):
+    corners, scores = noise(3000, 2) * 4, np.argsort(noise(3000)).astype(np.float32) / 3000
+    boxes = np.concatenate([corners, corners + 0.5 + np.abs(corners[::-1]) / 4], 1)
+
+    def work():
+        hard = tf.image.non_max_suppression(boxes, scores, 3000, 0.3)
+        return hard, tf.image.non_max_suppression_with_scores(boxes, scores, 99, soft_nms_sigma=0.5)
+
+    assert_as_on_the_cpu(gpu, work, 1e-6)
