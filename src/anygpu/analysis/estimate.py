@@ -44,7 +44,7 @@ CARDS = {
     "dg2": Card("Arc A770", 32, 4096, 2100e6, 560e9),
 }
 LAUNCH_SECONDS = 10e-6
-_LATENCY_SECONDS = 0.4e-6  # of a load that the next turn of a loop waits for
+_LATENCY_SECONDS = 0.4e-6  # of a load that the next iteration waits for
 _ATTAINED = 0.75  # of the published instruction rate and bandwidth
 _INDEXING = 3  # instructions for each that `effort` counts, outside the tiles
 _BLOCK_BYTES = 256 << 20
@@ -87,7 +87,7 @@ class Figures:
         return {
             "arithmetic": instructions / (card.lanes * card.hertz * _ATTAINED * self.fill),
             "memory": self.traffic.moved / (card.bandwidth * _ATTAINED * self.traffic.coalescing),
-            "latency": self.traffic.turns * _LATENCY_SECONDS,
+            "latency": self.traffic.iterations * _LATENCY_SECONDS,
         }
 
     @property
@@ -116,7 +116,7 @@ class Figures:
 def _counted(launches: Launches, times: int = 1) -> Iterator[tuple[Kernel, int]]:
     for launch in launches:
         if isinstance(launch, Repeat):
-            yield from _counted(launch.launches, times * hint(launch.turn.extent))
+            yield from _counted(launch.launches, times * hint(launch.iteration.extent))
         else:
             yield launch, times
 

@@ -1,6 +1,6 @@
 """What a kernel asks of global memory, worked out from its index expressions.
 
-Each access is evaluated for a few waves of work-items, in the first turn of every loop.
+Each access is evaluated for a few waves of work-items, in the first iteration of every loop.
 """
 
 from __future__ import annotations
@@ -25,12 +25,12 @@ _CALLS = {"//": np.floor_divide, "%": np.mod, "min": np.minimum, "max": np.maxim
 class Traffic:
     moved: int  # bytes, if the caches catch whatever a kernel reads twice
     coalescing: float  # the sectors that its waves need, as a share of those that they touch
-    turns: int  # the most for which a work-item repeats an access
+    iterations: int  # the most for which a work-item repeats an access
 
 
 def of(kernel: Kernel) -> Traffic:
     asked = Counter[tuple[Buffer, bool]]()
-    needed = touched = turns = 0.0
+    needed = touched = iterations = 0.0
     for step in kernel.sections:
         waves, longest = _Waves(step, kernel.group), 0.0
         for access in step.accesses:
@@ -42,12 +42,12 @@ def of(kernel: Kernel) -> Traffic:
             sectors = np.maximum(_distinct(addresses * itemsize // SECTOR) - 1, least)
             needed, touched = needed + times * least.mean(), touched + times * sectors.mean()
             longest = max(longest, repeats)
-        turns += longest
+        iterations += longest
     moved = sum(min(nbytes, hint(buffer.nbytes)) for (buffer, _), nbytes in asked.items())
     # Sorts, scans and a recurrence's weights reach some buffers through pointers of their own.
     others = {*kernel.buffers} - {buffer for buffer, _ in asked}
     moved += sum(hint(buffer.nbytes) for buffer in others)
-    return Traffic(moved, float(needed / touched) if touched else 1, round(turns))
+    return Traffic(moved, float(needed / touched) if touched else 1, round(iterations))
 
 
 def _distinct(rows: Any) -> Any:
@@ -60,28 +60,28 @@ class _Waves:
         firsts = np.arange(_SAMPLES) * items // _SAMPLES // _WAVE * _WAVE
         item = np.minimum(firsts[:, None] + np.arange(_WAVE), items - 1)
         self._shape = item.shape
-        # For each binding: the axes' values, the turns of the loops, and the lanes by their axis.
+        # For each binding: the axes' values, the loops' iterations, and the lanes by their axis.
         self._known: dict[int, tuple[dict[str, Any], Any, dict[str, int]]] = {
             id(None): ({"item": item, "slot": item % group}, 1, {})
         }
 
     def run(self, access: Access) -> tuple[float, int, Any]:
         """How often a work-item does it, how many elements it covers, and each one's offset."""
-        values, turns, widths = self._within(access.bindings)
+        values, iterations, widths = self._within(access.bindings)
         names = (atom.name for atom in leaves(access.offset) if isinstance(atom, Axis))
         lanes = max((widths.get(name, 1) for name in names), default=1)
         offsets = np.broadcast_to(_value(access.offset, values), self._shape)
-        return float(np.mean(turns)), lanes, offsets
+        return float(np.mean(iterations)), lanes, offsets
 
     def _within(self, binding: Binding | None) -> tuple[dict[str, Any], Any, dict[str, int]]:
         if binding is not None and id(binding) not in self._known:
-            values, turns, widths = self._within(binding.outer)
+            values, iterations, widths = self._within(binding.outer)
             first = _value(binding.value, values)
             if binding.stop is not None:
                 span = _value(binding.stop, values) - first
-                turns = turns * np.maximum(-(-span // _value(binding.step, values)), 0)
+                iterations = iterations * np.maximum(-(-span // _value(binding.step, values)), 0)
             widths = {**widths, binding.name: binding.lanes}
-            self._known[id(binding)] = ({**values, binding.name: first}, turns, widths)
+            self._known[id(binding)] = ({**values, binding.name: first}, iterations, widths)
         return self._known[id(binding)]
 
 

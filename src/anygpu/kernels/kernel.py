@@ -40,7 +40,7 @@ class Kernel:
 class Repeat:
     """Launches that the shim repeats for each iteration, whose number a kernel may take."""
 
-    turn: Iteration
+    iteration: Iteration
     launches: Launches
 
 

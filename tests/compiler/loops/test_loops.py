@@ -167,7 +167,7 @@ def test_a_long_sequence_takes_several_launches(device_as, monkeypatch, rows):
     gpu = device_as("gfx803")
     graph = checked(gpu, lstm, *lstm_inputs(23, rows, 8), holes(23, rows))
     (pieces,) = (x for x in compile_graph(graph, gpu.profile).launches if isinstance(x, Repeat))
-    assert 1 < pieces.turn.extent < 23
+    assert 1 < pieces.iteration.extent < 23
 
 
 def simple(change):

@@ -118,19 +118,21 @@ class Executable:
         launches: Launches,
         sizes: Sizes,
         places: Mapping[Buffer, Sequence[int]],
-        turns: Mapping[str, int],
+        iterations: Mapping[str, int],
     ) -> list[int]:
         def value(size: Size) -> int:
-            return turns[size.key] if isinstance(size, Expr) and size.varies else int(sizes(size))
+            return (
+                iterations[size.key] if isinstance(size, Expr) and size.varies else int(sizes(size))
+            )
 
         words: list[int] = []
         for launch in launches:
             if isinstance(launch, Repeat):
-                if len(turns) == lib.AG_DEEPEST_REPEAT:
-                    raise ValueError(f"loops are nested more than {len(turns)} deep")
-                deeper = {**turns, launch.turn.key: -(2**63) + 1 + len(turns)}
+                if len(iterations) == lib.AG_DEEPEST_REPEAT:
+                    raise ValueError(f"loops are nested more than {len(iterations)} deep")
+                deeper = {**iterations, launch.iteration.key: -(2**63) + 1 + len(iterations)}
                 inner = self._commands(launch.launches, sizes, places, deeper)
-                count = sizes(launch.turn.extent)
+                count = sizes(launch.iteration.extent)
                 words += layout.REPEAT.words(kind=lib.AG_REPEAT, iterations=count, words=len(inner))
                 words += inner
             else:

@@ -20,7 +20,7 @@ from anygpu.runtime.devices.info import profile_for
 from anygpu.runtime.measuring.timing import best_seconds, loaded_kernels
 
 _CHAINS = 12  # independent sums: more than a multiply-add's latency times its rate
-_TURNS = 1024
+_ITERATIONS = 1024
 _STREAM_BYTES = 128 << 20  # for each of two buffers; more than caches hold
 _CPU_PIECE = 1 << 14  # vectors for one work-item
 
@@ -57,11 +57,11 @@ def _arithmetic(profile: Profile, function: str) -> Section:
     data = kernel.buffer(Buffer(FLOAT32, items * width), written=True).as_vectors(width)
     x = kernel.let(data[kernel.item(items)], "x")
     sums = [kernel.variable(f"sum{k}", FLOAT.wide(width), x + k) for k in range(_CHAINS)]
-    with kernel.count("iteration", INT, 0, _TURNS // 16):
+    with kernel.count("iteration", INT, 0, _ITERATIONS // 16):
         for total in sums * 16:
             total.set(call(function, x, x, total))
     data[kernel.item(items)] = call("sign", functools.reduce(operator.add, sums))
-    return kernel.finish("arithmetic", items, items * width * _CHAINS * _TURNS)
+    return kernel.finish("arithmetic", items, items * width * _CHAINS * _ITERATIONS)
 
 
 def _stream(profile: Profile, count: int, in_place: bool) -> Section:

@@ -68,7 +68,7 @@ def volume(work: Contraction) -> int:
 
 
 def hottest(program: Program) -> list[Tunable]:
-    """Each once, by its share of the work. A kernel that takes a loop's turn cannot run alone."""
+    """Each once, by its share of the work. A kernel that takes an iteration cannot run alone."""
     found: dict[str, Tunable] = {}
     totals = Counter[str]()
     for step in (step for kernel in program.kernels for step in kernel.sections):
