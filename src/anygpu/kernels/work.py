@@ -228,16 +228,18 @@ def with_offsets(root: Element, change: Callable[[Size], Size]) -> Element:
 def elements_of(roots: Iterable[Element], known: Container[Element] = ()) -> list[Element]:
     """All that the roots need beyond what is known, operands first."""
     done: dict[Element, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack = list(roots)[::-1]
     while stack:
-        element, expanded = stack.pop()
-        if expanded:
-            done[element] = None
-        elif element not in done and element not in known:
-            stack.append((element, True))
-            for operand in element.operands[::-1]:
-                if operand not in done:
-                    stack.append((operand, False))
+        element = stack[-1]
+        if element in done or element in known:
+            stack.pop()
+            continue
+        for operand in element.operands:
+            if operand not in done and operand not in known:
+                stack.append(operand)
+                break
+        else:
+            done[stack.pop()] = None
     return list(done)
 
 
@@ -254,12 +256,13 @@ def effort(stores: Sequence[Store], *roots: Element) -> int:
 def stride(offset: Size, axis: Axis) -> Size | None:
     """How far an offset moves from one position on an axis to the next. None if that varies."""
     found: Size = 0
-    if axis.key in str(offset):
+    if axis.key in str(offset):  # text is quicker to search than atoms
         for varying, factor in by_position(offset).items():
-            if varying == (axis,):
-                found = factor
-            elif any(axis.key in x.key and axis in leaves(x.expr()) for x in varying):
-                return None
+            for atom in varying:
+                if atom.key == axis.key and len(varying) == 1:
+                    found = factor
+                elif axis.key in atom.key and axis in leaves(atom.expr()):
+                    return None
     return found
 
 
@@ -277,8 +280,8 @@ def _usual_stride(offset: Size, axis: Axis) -> Size | None:
                 total += factor * slope(call.operands[0])
         return total
 
-    step = slope(offset)
-    return None if same(step, 0) and axis in leaves(offset) else step
+    found = slope(offset)
+    return None if same(found, 0) and axis in leaves(offset) else found
 
 
 def is_affine(element: Element, axis: Axis) -> bool:
@@ -290,8 +293,8 @@ def runs_along(element: Element, axis: Axis, renamed: dict[Atom, Size] | None = 
     loads = [
         substitute(x.offset, renamed or {}) for x in elements_of([element]) if x.kind == "load"
     ]
-    steps = [_usual_stride(offset, axis) for offset in loads]
-    return sum(-1 if step is None else {"0": 0, "1": 1}.get(str(step), -1) for step in steps)
+    strides = [_usual_stride(offset, axis) for offset in loads if axis.key in str(offset)]
+    return sum(-1 if x is None else {"0": 0, "1": 1}.get(str(x), -1) for x in strides)
 
 
 def merge_axes(

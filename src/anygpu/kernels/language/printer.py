@@ -239,11 +239,15 @@ class Printer:
 
     def _sum(self, position: Size, type_: Type, axes: Mapping[Axis, Value] | None) -> str:
         terms = []
-        for varying, factor in sorted(by_position(position).items(), key=lambda term: not term[0]):
-            factors = [self._atom(atom, type_, axes) for atom in varying]
-            if not (factors and same(factor, 1)):
-                factors.append(self._size(factor))
-            terms.append(" * ".join(factors))
+        fixed: Size | None = None
+        for varying, factor in by_position(position).items():
+            if not varying:
+                fixed = factor
+                continue
+            term = " * ".join([self._atom(atom, type_, axes) for atom in varying])
+            terms.append(term if same(factor, 1) else f"{term} * {self._size(factor)}")
+        if fixed is not None:
+            terms.append(self._size(fixed))
         return " + ".join(terms).replace("+ -", "- ")
 
     def _size(self, size: Size) -> str:

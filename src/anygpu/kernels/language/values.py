@@ -171,10 +171,13 @@ def integer(given: Operand, what: str) -> Value:
 
 
 def _unified(what: str, operands: Sequence[Operand]) -> tuple[Type, list[Value]]:
-    if isinstance(first := operands[0], Value):  # usually all have its type
-        alike = [x for x in operands if isinstance(x, Value) and x.type == first.type]
-        if len(alike) == len(operands):
-            return first.type, alike
+    alike: list[Value] = []  # usually all are
+    for x in operands:
+        if not isinstance(x, Value) or (alike and x.type != alike[0].type):
+            break
+        alike.append(x)
+    else:
+        return alike[0].type, alike
     given = [index(x) if isinstance(x, Expr) else x for x in operands]
     values = [x for x in given if isinstance(x, Value)]
     type_ = values[0].type if values else INDEX

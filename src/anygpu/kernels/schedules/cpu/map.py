@@ -8,14 +8,15 @@ from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.cpu.vectors import sweep, vector_width
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.section import Section
-from anygpu.kernels.work import Map, effort, merge_axes, offsets_of
+from anygpu.kernels.work import Map, merge_axes, offsets_of
 
 _TASK = 16384  # elements for one work-item: enough to hide the cost of handing it to a thread
 
 
 def schedule(work: Map, title: str, profile: Profile) -> list[Section]:
-    axes, renamed = merge_axes(work.axes, offsets_of(work.stores))
-    kernel, total = Builder(), product(axis.extent for axis in axes) * effort(work.stores)
+    offsets = offsets_of(work.stores)
+    axes, renamed = merge_axes(work.axes, offsets)
+    kernel, total = Builder(), product(axis.extent for axis in axes) * len(offsets)
     if not axes:
         Emitter(kernel, renamed).run(work.stores)
         return [kernel.finish(title, 1, total)]

@@ -10,13 +10,14 @@ from anygpu.kernels.schedules.gpu import transposition
 from anygpu.kernels.schedules.gpu.packed import WIDTH, Packed, packs
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.section import Section
-from anygpu.kernels.work import Map, effort, elements_of, merge_axes, offsets_of
+from anygpu.kernels.work import Map, elements_of, merge_axes, offsets_of
 
 
 def schedule(work: Map, title: str, profile: Profile) -> list[Section]:
-    axes, renamed = merge_axes(work.axes, offsets_of(work.stores))
+    offsets = offsets_of(work.stores)
+    axes, renamed = merge_axes(work.axes, offsets)
     count = product(axis.extent for axis in axes)
-    kernel, total = Builder(unsigned=True), count * effort(work.stores)
+    kernel, total = Builder(unsigned=True), count * len(offsets)
     is_packed = profile.fp16 and axes and _moves_halves(work)
     if is_packed and packs(axes[-1], work.stores, renamed=renamed):
         pack = Axis("pack", axes[-1].extent // WIDTH)
