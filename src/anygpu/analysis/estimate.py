@@ -70,7 +70,7 @@ class Figures:
 
     @property
     def fill(self) -> float:
-        """The share of the compute units' turns in which they have a work-group."""
+        """The share of the compute units' rounds in which they have a work-group."""
         groups, units = hint(self.kernel.items) // self.kernel.group, self._units
         return groups / (-(-groups // units) * units) if groups else 1
 

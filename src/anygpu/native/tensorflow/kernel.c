@@ -219,13 +219,14 @@ static void *allocate_scratch(const call *c, const int64_t *bytes) {
 }
 
 /* A collective op runs its Add or Div with the first input as the output. A plan's outputs must not
- * overlap its inputs, so `*detour` takes the result, and `*shared` is where to copy it. */
+ * overlap its inputs, so `*detour` takes the result, and `*shared` is where to copy it. TensorFlow
+ * refuses to allocate such an output with an internal error. */
 static uint64_t allocate_output(const call *c, int i, const ag_output *wanted, void **detour, uint64_t *shared) {
   static const int first = 0;
   const int64_t *dims = WORDS_AFTER(wanted);
   void *output = tf.TF_AllocateOutput(c->context, i, tf.TF_ExpectedOutputDataType(c->context, i), dims,
                                       (int)wanted->rank, (size_t)wanted->bytes, c->status);
-  const bool shares = !output && c->outputs == 1 && strstr(tf.TF_Message(c->status), "input forwarding");
+  const bool shares = !output && c->outputs == 1 && tf.TF_GetCode(c->status) == TF_INTERNAL;
   if (shares) {
     tf.TF_SetStatus(c->status, 0, "");
     output = tf.TF_ForwardInputOrAllocateOutput(c->context, &first, 1, i, dims, (int)wanted->rank, NULL, c->status);
