@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,16 +19,13 @@ from anygpu.cli import summary
 from anygpu.cli.common import best_device, print_table
 from anygpu.cli.main import CommandError, positive
 from anygpu.cli.step import read
-from anygpu.compiler.program import compile_graph
 from anygpu.ir.symbolic.sizes import Scope, hint
 from anygpu.kernels.schedules import choices
 from anygpu.kernels.section import Tunable
 from anygpu.messages import counted, say
 from anygpu.runtime.device import Device
 from anygpu.runtime.execution.step_file import SUFFIX, SavedStep
-from anygpu.runtime.measuring import tuning
-
-_MOST_CANDIDATES = 48
+from anygpu.runtime.measuring import long_search
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -67,29 +63,17 @@ def _steps_of(script: Path, arguments: Sequence[str], limit: int | None) -> list
 
 
 def _search(device: Device, hot: Sequence[tuple[Tunable, Scope]], seconds: int) -> list[list[str]]:
-    """Each product gets an equal share of the time that is left, and is kept when it is done."""
-    rows, end = [], time.monotonic() + seconds
+    rows: list[list[str]] = []
     with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("tuning", total=len(hot))
-        for number, (tunable, scope) in enumerate(hot):
-            work, now = tunable.work, time.monotonic()
-            if number and now >= end:
-                say(f"the time ran out before {counted(len(hot) - number, 'smaller product')}")
-                break
-            # Earlier winners go first, so that a shorter search cannot lose them.
-            earlier = (tuning.known(device, x).get(tunable.key) for x in (True, False))
-            fresh = choices.candidates(work, device.profile)[:_MOST_CANDIDATES]
-            every = list(dict.fromkeys([*filter(None, earlier), *fresh]))
-            deadline, share = now + (end - now) / (len(hot) - number), 1 / max(len(every), 1)
-            outcome = tuning.search(
-                device, tunable, scope, every, deadline, functools.partial(bar.advance, task, share)
-            )
-            bar.update(task, completed=number + 1)
+        advance = functools.partial(bar.advance, task)
+        for tunable, outcome in long_search.search(device, hot, seconds, advance):
+            bar.update(task, completed=len(rows) + 1)
+            work = tunable.work
             sizes = "x".join(str(hint(x.extent)) for x in (work.batch, work.m, work.k, work.n))
             if outcome is None:
                 rows.append([tunable.title, sizes, "", "", "no room to try it"])
                 continue
-            tuning.keep(device, tunable, outcome)
             order = "changed" if choices.reorders(outcome.fastest, device.profile) else "kept"
             figures = [f"{outcome.speedup:.2f}x", str(outcome.rejected)]
             rows.append([tunable.title, sizes, *figures, order])
@@ -98,16 +82,13 @@ def _search(device: Device, hot: Sequence[tuple[Tunable, Scope]], seconds: int) 
 
 def run(options: argparse.Namespace) -> int:
     steps = _steps_of(options.script, options.arguments, options.stop_after)
-    device, hot = summary.open_device(), dict[str, tuple[Tunable, Scope]]()
-    for step in steps:
-        program = compile_graph(step.graph, device.profile)
-        hot |= {x.key: (x, step.scope) for x in tuning.hottest(program)}
+    device = summary.open_device()
+    hot = long_search.products_of(device, steps)
     print(summary.heading(device), end="\n\n", flush=True)
     if not hot:
         print(f"No product in {counted(len(steps), 'step')} is large enough to gain from tuning.")
         return 0
-    order = sorted(hot.values(), key=lambda pair: -tuning.volume(pair[0].work))
-    rows = _search(device, order, options.seconds)
+    rows = _search(device, hot, options.seconds)
     print_table(["Product", "Batch, m, k, n", ">Speed-up", ">Rejected", "Order of sums"], rows)
     print("\nLater runs on this device and driver use these schedules.")
     return 0
