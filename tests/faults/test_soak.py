@@ -5,8 +5,8 @@ from __future__ import annotations
 import pytest
 import tensorflow as tf
 
-from anygpu.cli import soak
 from anygpu.cli.main import main
+from anygpu.tensorflow.benchmark import soak
 
 pytest.importorskip("psutil")
 
@@ -19,5 +19,7 @@ def test_a_short_soak_passes(fallbacks, setenv, capsys):
 
 def test_a_leak_is_found(plugin):
     kept = []
-    faults = soak._faults("step", 2, lambda _: kept.append(tf.ones(1 << 14) * 2) or 0, 1 << 30)
+    faults = soak._faults(
+        "step", 2, lambda _: kept.append(tf.ones(1 << 14) * 2) or 0, 1 << 30, print
+    )
     assert "the tensors grew" in faults[0]
