@@ -31,6 +31,12 @@ def chains(
             and looks_within(section.effort, limit)
         )
 
+    def urgency(listed: Sequence[Section | Repeat]) -> int:
+        """A small reduction, such as a check on an input, goes before the chain it would cut."""
+        if all(map(is_small, listed)):
+            return 1
+        return 2 * all(isinstance(x, Section) and looks_within(x.effort, limit) for x in listed)
+
     def joins(chain: list[Section], section: Section) -> bool:
         return (
             len(chain) < _LONGEST_CHAIN
@@ -39,8 +45,7 @@ def chains(
         )
 
     found: list[list[Section] | Repeat] = []
-    small = {group: all(map(is_small, listed)) for group, listed in sections.items()}
-    for group in sequence(order, small):
+    for group in sequence(order, {group: urgency(listed) for group, listed in sections.items()}):
         for section in sections[group]:
             if isinstance(section, Repeat):
                 found.append(section)
@@ -51,10 +56,10 @@ def chains(
     return tuple(x if isinstance(x, Repeat) else assemble(x, profile) for x in found)
 
 
-def sequence(order: Order, small: Mapping[int, bool]) -> Iterator[int]:
-    """Small groups as soon as they can run, and the others in an order that frees memory early."""
+def sequence(order: Order, urgency: Mapping[int, int]) -> Iterator[int]:
+    """Urgent groups as soon as they can run, and the others in an order that frees memory early."""
     waiting = {group: len(earlier) for group, earlier in order.before.items()}
-    keys = {group: (not small.get(group), rank, group) for group, rank in order.ranks().items()}
+    keys = {group: (-urgency.get(group, 0), rank, group) for group, rank in order.ranks().items()}
     ready = sorted(keys[group] for group, count in waiting.items() if not count)
     while ready:
         *_, group = heapq.heappop(ready)
