@@ -63,10 +63,10 @@ def test_equalization_counts_as_keras_does(plugin):
         np.testing.assert_array_equal(tf.function(counts)(), expected)
 
 
-def test_a_box_of_no_image_is_extrapolated(plugin):
-    with tf.device(GPU):
-        crops = tf.image.crop_and_resize(IMAGES, BOXES, [2, -1], [2, 2], extrapolation_value=7)
-    assert (crops.numpy() == 7).all()
+def test_a_box_of_no_image_raises_as_on_the_cpu(plugin):
+    for device in ("/CPU:0", GPU):
+        with tf.device(device), pytest.raises(tf.errors.OutOfRangeError, match="box_index"):
+            tf.image.crop_and_resize(IMAGES, BOXES, [2, -1], [2, 2]).numpy()
 
 
 def test_a_crop_steps_as_on_the_cpu_however_the_device_divides():
