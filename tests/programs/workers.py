@@ -73,6 +73,7 @@ def _serve(name, pipe, log):
         os.environ.pop(variable, None)
     os.environ["ANYGPU_VISIBLE_DEVICES"] = "-1" if name == STOCK else "cpu"
     os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"  # its kernels raise other errors
+    os.environ["ANYGPU_CACHE_LIMIT"] = "0"  # few kernels come again
     if name not in (STOCK, CPU):
         os.environ["ANYGPU_PROFILE"] = name
 

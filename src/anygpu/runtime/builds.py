@@ -164,6 +164,8 @@ class Builder:
             if len(kernels) == 1:
                 return [(kernels[0], f"{error} {getattr(error, 'log', '')}".strip())]
             return [outcome for kernel in kernels for outcome in self._build([kernel])]
+        if not settings().cache_limit:  # asking for a binary can take as long as building it
+            return built
         name = f"{self._folder}/{cache.digest(source)}.binary"
         with contextlib.suppress(cl.Error):
             if binary := bytes(program.native.get_info(cl.program_info.BINARIES)[0]):
