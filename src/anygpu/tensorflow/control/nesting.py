@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +24,7 @@ class Unfit(Exception):
 class Replacement:
     node: Any
     removed: frozenset[str]
-    constants: frozenset[str]  # those that move out, in front of the node
+    constants: frozenset[str]  # those of which the node gets copies, in front of it
     outputs: Mapping[Tensor, Tensor]  # what stands for each tensor that others read
 
 
@@ -107,17 +108,29 @@ class Interior:
         return node
 
 
+def _with_own_constants(replacement: Replacement, nodes: Mapping[str, Any]) -> list[Any]:
+    """The originals stay in their branch: a conditional that is left to the executor may share one,
+    and its Merge takes whichever input is live."""
+    node, constants = copy.deepcopy(replacement.node), replacement.constants
+    sources = list(map(source_of, node.input))
+    # A constant waits for something, to stay in the frame of an outer loop.
+    anchor = [f"^{name}" for name, _ in sources if name not in constants][:1]
+    copies = {name: copy.deepcopy(nodes[name]) for name, _ in sources if name in constants}
+    for number, constant in enumerate(copies.values()):
+        constant.name, constant.input[:] = f"{node.name}/anygpu_constant_{number}", anchor
+    node.input[:] = [input_name((copies[x].name if x in copies else x, k)) for x, k in sources]
+    return [*copies.values(), node]
+
+
 def replaced(graph: Any, replacements: Sequence[Replacement], preserved: Collection[str]) -> Any:
     home = {name: x for x in replacements for name in x.removed}
-    moved = {name: x for x in replacements for name in x.constants}
-    result = graph_pb2.GraphDef(node=[x.node for x in replacements])
+    result, nodes = graph_pb2.GraphDef(), {node.name: node for node in graph.node}
+    for replacement in replacements:
+        result.node.extend(_with_own_constants(replacement, nodes))
     for node in graph.node:
         if node.name not in home:
             result.node.append(node)
-        if node.name in moved:  # it waits for something, to stay in the frame of an outer loop
-            anchor = (x for x in moved[node.name].node.input if source_of(x)[0] not in moved)
-            result.node[-1].input[:] = [f"^{source_of(x)[0]}" for x in anchor][:1]
-        elif node.name in home and node.name in preserved:
+        elif node.name in preserved:
             kept = result.node.add(
                 name=node.name, op="Identity", device=node.device, input=[node.name]
             )
