@@ -175,6 +175,16 @@ def test_a_thread_gets_no_value_if_another_got_its_error(plugin):
         spoiled.numpy()
 
 
+@pytest.mark.parametrize("read", [np.array, np.asarray, float, lambda x: np.stack([x, x])])
+def test_any_read_raises_once(plugin, read):
+    with tf.device("/GPU:0"):
+        other = tf.cos(0.0)
+        failed_gather()
+    with pytest.raises(Bad, match="is 5"):
+        read(other)
+    np.testing.assert_array_equal(read(other), 1)
+
+
 def test_a_failure_does_not_reach_another_device(plugin):
     with tf.device("/GPU:0"):
         spoiled = failed_gather()

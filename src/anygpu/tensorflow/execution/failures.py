@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,27 @@ _FINDINGS = {
     lib.AG_FOUND_LATER: "It ran before this point; no variable on its device has changed since",
     lib.AG_FOUND_AGAIN: "This tensor has no value, since it comes from that op or a later one",
 }
+
+
+def _instruction(frame: FrameType) -> object:
+    return id(frame), frame.f_code, frame.f_lasti
+
+
+class LastFailure(threading.local):
+    """This thread's latest error, with the instruction of the script that it was raised under."""
+
+    _noted: tuple[object, StatusError] | None = None
+
+    def note(self, error: StatusError, frame: FrameType | None) -> None:
+        self._noted = (_instruction(frame), error) if frame else None
+
+    def take(self, frame: FrameType) -> StatusError | None:
+        """The error, if the frame is still at that instruction, and so has not got it."""
+        noted, self._noted = self._noted, None
+        return noted[1] if noted and noted[0] == _instruction(frame) else None
+
+
+last_failure = LastFailure()
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 import secrets
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -33,7 +34,7 @@ from anygpu.tensorflow.diagnostics.checking import Checker
 from anygpu.tensorflow.diagnostics.profiler import Profiler
 from anygpu.tensorflow.execution import counting, cpu, fallback, on_cpu
 from anygpu.tensorflow.execution.arguments import Argument, arguments_of
-from anygpu.tensorflow.execution.failures import PlanInUse
+from anygpu.tensorflow.execution.failures import PlanInUse, last_failure
 from anygpu.tensorflow.execution.planner import Planner, Refusal
 from anygpu.tensorflow.execution.plans import Plan
 from anygpu.tensorflow.execution.rebuilds import Retraces
@@ -196,7 +197,9 @@ class Plugin:
 
     def _explain(self, failure: Any, status: Any) -> None:
         with capi.reporting_to(status):
-            raise self._replayed[failure.plan].error(failure)
+            error = self._replayed[failure.plan].error(failure)
+            last_failure.note(StatusError(error.code, str(error)), sys._getframe().f_back)
+            raise error
 
     def _optimize(self, encoded: Any, size: int, item: Any, result: Any) -> None:
         try:

@@ -1,17 +1,19 @@
-"""Keras reads a step's logs under a bare `except`, and sometimes on another thread.
+"""A failed check on data is raised by the next read, and these readers would lose it.
 
-That read is often the first after a check on data has failed, so the error would be lost there, or
-reach the script only after further steps.
+Keras reads a step's logs under a bare `except`, and sometimes on another thread. NumPy first asks a
+tensor for its buffer, drops any error, and then reads again through `__array__`.
 """
 
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 from anygpu.runtime.native import lib
 from anygpu.tensorflow.api import capi, internals
 from anygpu.tensorflow.api.status import StatusError
+from anygpu.tensorflow.execution.failures import last_failure
 from anygpu.tensorflow.patches.targets import target
 
 
@@ -28,6 +30,19 @@ def reading_logs_raises_failed_checks(device_count: int, module: Any) -> None:
         return original(logs)
 
     module.pythonify_logs = pythonify_logs
+
+
+def arrays_raise_failed_checks(module: Any) -> None:
+    tensor = target(module, "_EagerTensorBase")
+    original = target(tensor, "__array__")
+
+    @functools.wraps(original)
+    def to_array(self: Any, *arguments: Any, **options: Any) -> Any:
+        if error := last_failure.take(sys._getframe(1)):
+            raise internals.op_error(error.code, str(error))
+        return original(self, *arguments, **options)
+
+    tensor.__array__ = to_array
 
 
 def callbacks_run_in_step(module: Any) -> None:
