@@ -37,7 +37,7 @@ def form_clusters(graph: Any, preserved: set[str], fetched: set[str], has_float6
     watched = fetched if is_function else preserved | _seeded(graph)
     clustering, groups = _grouped(graph, preserved, watched, has_float64)
     moved = executor_lists.keep_on_the_device(clustering.flow)
-    waits = _has_effects_on_host(clustering.flow)
+    waits = _has_effects_on_host(clustering.flow) or _leaves_lists(clustering.flow, groups)
     clusters = [_Cluster(clustering, x, waits) for x in groups]
     home = {name: cluster for cluster in clusters for name in cluster.members}
 
@@ -77,6 +77,14 @@ def _has_effects_on_host(flow: Flow) -> bool:
     return any(
         _EFFECTS.fullmatch(x.op) and "GPU:" not in x.node.device for x in flow.operations.values()
     )
+
+
+def _leaves_lists(flow: Flow, groups: list[list[str]]) -> bool:
+    """Whether the executor indexes a list. If it raises, no failed check should be left to raise a
+    second error in the script's handler."""
+    clustered = {name for members in groups for name in members}
+    indexing = (x for x in flow.order if flow.op(x) in ("TensorListGetItem", "TensorListSetItem"))
+    return not clustered.issuperset(indexing)
 
 
 def _seeded(graph: Any) -> set[str]:
