@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from anygpu.ir.dtypes import BOOL
-from anygpu.ir.symbolic.sizes import Axis, ceil_div, greatest, least, product
+from anygpu.ir.symbolic.sizes import Axis, ceil_div, least, product
 from anygpu.kernels.language import Builder, Value, functions, memory_type
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules.cpu.bands import each_row
 from anygpu.kernels.schedules.cpu.vectors import sweep, vector_width
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.schedules.shared.totals import (
@@ -30,12 +31,8 @@ def choose(whole: Stage, by_rows: bool, profile: Profile) -> Method:
 
 
 def _by_rows(stage: Stage, title: str, profile: Profile) -> Section:
-    kernel, rows_per_item = Builder(), greatest(_TASK // stage.length, 1)
-    items = ceil_div(stage.outputs, rows_per_item)
-    first = kernel.item(items) * rows_per_item
-    last = least(first + rows_per_item, stage.outputs)
-    with kernel.loop(Axis("row", stage.outputs), first, last) as row:
-        kernel.decode(stage.work.axes, row)
+    kernel = Builder()
+    with each_row(kernel, stage.work.axes, stage.outputs, _TASK // stage.length) as items:
         reduce_row(kernel, stage, profile)
     return kernel.finish(title, items, stage.effort)
 

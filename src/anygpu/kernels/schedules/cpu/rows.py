@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from anygpu.ir.symbolic.sizes import Axis, ceil_div, greatest, least
 from anygpu.kernels.language import Builder
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules.cpu.bands import each_row
 from anygpu.kernels.schedules.cpu.reduce import reduce_row
 from anygpu.kernels.schedules.cpu.vectors import sweep, vector_width
 from anygpu.kernels.schedules.shared.emit import Emitter
@@ -17,11 +17,8 @@ _HELD_BYTES = 64 << 10
 
 
 def schedule(work: Rows, title: str, profile: Profile) -> list[Section]:
-    kernel, share = RowsBuilder(work, 1, "private", _HELD_BYTES), greatest(_TASK // work.longest, 1)
-    items = ceil_div(work.count, share)
-    first = kernel.item(items) * share
-    with kernel.loop(Axis("row", work.count), first, least(first + share, work.count)) as row:
-        kernel.decode(work.axes, row)
+    kernel = RowsBuilder(work, 1, "private", _HELD_BYTES)
+    with each_row(kernel, work.axes, work.count, _TASK // work.longest) as items:
         for phase in work.phases:
             with kernel.scope():
                 if isinstance(phase, Reduction):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from anygpu.ir.symbolic.sizes import Axis, ceil_div, greatest, least, product, substitute
+from anygpu.ir.symbolic.sizes import Axis, ceil_div, least, product, substitute
 from anygpu.kernels.language import Builder
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules.cpu.bands import each_row
 from anygpu.kernels.schedules.cpu.vectors import sweep, vector_width
 from anygpu.kernels.schedules.shared.scan import (
     combined,
@@ -26,12 +27,8 @@ def schedule(work: Scan, title: str, profile: Profile) -> list[Section]:
 
 
 def _by_rows(work: Scan, title: str) -> Section:
-    kernel, rows = Builder(), lines_of(work)
-    rows_per_item = greatest(_TASK // work.along.extent, 1)
-    items = ceil_div(rows, rows_per_item)
-    first = kernel.item(items) * rows_per_item
-    with kernel.loop(Axis("row", rows), first, least(first + rows_per_item, rows)) as row:
-        kernel.decode(work.outer, row)
+    kernel = Builder()
+    with each_row(kernel, work.outer, lines_of(work), _TASK // work.along.extent) as items:
         total = neutral_variable(kernel, work, "total")
         walk(kernel, work, total, (0, work.along.extent), stores=True)
     return kernel.finish(title, items, effort_of(work, 4))
