@@ -167,8 +167,7 @@ def with_record(graph: Graph, failure: Failure | None) -> Graph:
     - `status` and `details`, if it has checks. The status counts the runs whose checks have passed.
       A failure turns it into -(count << SITE_BITS | site), which names the run and the check.
     """
-    changed = {k: x for k, x in graph.updates.items() if x is not graph.parameters[k]}
-    if failure is None and not changed:
+    if failure is None and not graph.changes:
         return graph
     was_clean = is_clean = parameter("is_clean", (), BOOL)
     record = {was_clean: was_clean}
@@ -183,13 +182,13 @@ def with_record(graph: Graph, failure: Failure | None) -> Graph:
             status: where(was_clean, following, status),
             details: where(was_clean, failure.details, details),
         }
-    gated = _gated(graph, changed, is_clean)
+    gated = _gated(graph, is_clean)
     updates = {k: x.node for k, x in enumerate(record.values(), len(graph.parameters))}
     parameters = (*graph.parameters, *(x.node for x in record))
     return Graph(parameters, gated.outputs, {**gated.updates, **updates})
 
 
-def _gated(graph: Graph, changed: dict[int, Node], is_clean: Value) -> Graph:
+def _gated(graph: Graph, is_clean: Value) -> Graph:
     """Each update takes place only if the record is clean.
 
     Choosing between the old and the new value would copy a table of which a scatter writes a few
@@ -198,7 +197,7 @@ def _gated(graph: Graph, changed: dict[int, Node], is_clean: Value) -> Graph:
     checked = set(in_order([is_clean.node]))
     scatters: set[Node] = set()
     updates = dict(graph.updates)
-    for position, new in changed.items():
+    for position, new in graph.changes.items():
         old = graph.parameters[position]
         if (chain := _scatters_between(old, new)) and checked.isdisjoint(chain):
             scatters.update(chain)

@@ -217,6 +217,11 @@ class Graph:
     def roots(self) -> tuple[Node, ...]:
         return (*self.outputs, *self.updates.values())
 
+    @property
+    def changes(self) -> dict[int, Node]:
+        """The updates, but for those that leave their parameter as it is."""
+        return {k: x for k, x in self.updates.items() if x is not self.parameters[k]}
+
     def nodes(self) -> list[Node]:
         return in_order(self.roots)
 

@@ -60,12 +60,8 @@ def fuse(graph: Graph, joins_reductions: bool = True) -> Fusion:
         claimed[own] = None
         return own
 
-    filled = {k: node for k, node in graph.updates.items() if node.size != 0}
-    updates = {
-        graph.parameters[k]: claim(node, is_update=True)
-        for k, node in filled.items()
-        if node is not graph.parameters[k]
-    }
+    filled = {k: node for k, node in graph.changes.items() if node.size != 0}
+    updates = {graph.parameters[k]: claim(node, is_update=True) for k, node in filled.items()}
     outputs = [claim(node) if node.size != 0 else node for node in graph.outputs]
     nodes = in_order(claimed)
     stages = find_stages(nodes, claimed)

@@ -223,11 +223,10 @@ class Planner:
         )
 
     def _record_use(self, graph: Graph, failure: checks.Failure | None) -> int:
-        updates = any(x is not graph.parameters[k] for k, x in graph.updates.items())
         if failure is None:
-            return int(lib.AG_READS_RECORD if updates else lib.AG_NO_RECORD)
+            return int(lib.AG_READS_RECORD if graph.changes else lib.AG_NO_RECORD)
         # No later read may come for a program that does nothing but check.
-        only_checks = not updates and all(x.op is Op.PARAMETER for x in graph.outputs)
+        only_checks = not graph.changes and all(x.op is Op.PARAMETER for x in graph.outputs)
         return int(lib.AG_CHECKS_AND_WAITS if only_checks or self.subgraph.waits else lib.AG_CHECKS)
 
     def _bind(self, variant: _Variant, sizes: Sizes) -> Plan:

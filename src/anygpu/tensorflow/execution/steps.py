@@ -105,4 +105,4 @@ def _save(folder: Path, number: int, step: SavedStep) -> None:
 
 
 def _updates_a_matrix(graph: Graph) -> bool:
-    return any(x.rank > 1 and x is not graph.parameters[k] for k, x in graph.updates.items())
+    return any(x.rank > 1 for x in graph.changes.values())
