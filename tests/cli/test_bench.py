@@ -58,7 +58,7 @@ def test_clblast_computes_the_same_product(device):
 
 def test_the_peak_kernel_does_the_arithmetic_that_it_counts(device):
     step = peaks._arithmetic(device.profile, "fma")
-    written = sum("fma(" in line for line in step.body) * (peaks._TURNS // 16)
+    written = sum("fma(" in line for line in step.body) * (peaks._ITERATIONS // 16)
     assert step.effort == written * step.items * device.profile.simd_width
 
 
