@@ -67,6 +67,9 @@ class Row:
             if not isinstance(x, Var):
                 return tf.constant(x)
             variables.append(tf.Variable(x.initial))
+            if "CPU:" in variables[-1].device:
+                # TensorFlow's StatefulRandomBinomial loses its update if it must copy the buffer.
+                variables[-1].assign(tf.raw_ops.DeepCopy(x=x.initial))
             return variables[-1].handle
 
         if self.op == "Const":  # eager execution cannot take a tensor as an attribute
