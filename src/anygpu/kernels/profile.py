@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Literal, TypeAlias
+
+from anygpu.ir.dtypes import FLOAT16, FLOAT32, HALVES, DType
 
 SMALLEST_GROUP = 16  # that the GPU schedules can be written for
 Choice: TypeAlias = tuple[int, ...]  # of a schedule; see `choices.with_choice`
+# NVIDIA's since Turing and since Ampere, AMD's two, and Intel's for 8 and for 16 lanes.
+MatrixUnit: TypeAlias = Literal["mma75", "mma80", "wmma11", "wmma12", "dpas8", "dpas16"]
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,18 @@ class Profile:
     fp16: bool = False
     fp64: bool = True
     subgroups: bool = False
+    matrix: MatrixUnit | None = None
+    tf32: bool = False  # whether products may round float32 operands to 10 bits of fraction
     is_plain: bool = False  # no tiles and no fused loops
     choices: Mapping[str, Choice] = field(default_factory=dict, compare=False, repr=False)
+
+    def has_matrix_unit(self, dtype: DType) -> bool:
+        """Whether products of operands that are stored in this type run on matrix units."""
+        if self.matrix == "mma75":
+            return dtype == FLOAT16
+        if dtype == FLOAT32:
+            return self.tf32 and self.matrix == "mma80"
+        return self.matrix is not None and dtype in HALVES
 
 
 _GCN = Profile("gfx803", True, 36, 64, 128, 32 << 10, fp16=True, subgroups=True)
@@ -39,15 +53,15 @@ PROFILES = {
         replace(_GCN, name="gfx900", compute_units=64),  # Vega 64
         replace(_RDNA, name="gfx1010", compute_units=36),  # RX 5700
         replace(_RDNA, name="gfx1030", compute_units=72),  # RX 6800 XT
-        replace(_RDNA, name="gfx1100", compute_units=96),  # RX 7900 XTX
-        replace(_RDNA, name="gfx1201", compute_units=64),  # RX 9070 XT
+        replace(_RDNA, name="gfx1100", compute_units=96, matrix="wmma11"),  # RX 7900 XTX
+        replace(_RDNA, name="gfx1201", compute_units=64, matrix="wmma12"),  # RX 9070 XT
         _INTEL,  # HD 620
         replace(_INTEL, name="gen12", compute_units=6, fp64=False),  # Iris Xe
-        replace(_INTEL, name="dg2", compute_units=32, fp64=False),  # Arc A770
+        replace(_INTEL, name="dg2", compute_units=32, fp64=False, matrix="dpas8"),  # Arc A770
         _NVIDIA,  # GTX 1050
-        replace(_NVIDIA, name="sm75", compute_units=30),  # RTX 2060
-        replace(_NVIDIA, name="sm86", compute_units=28),  # RTX 3060
-        replace(_NVIDIA, name="sm120", compute_units=48),  # RTX 5070
+        replace(_NVIDIA, name="sm75", compute_units=30, matrix="mma75"),  # RTX 2060
+        replace(_NVIDIA, name="sm86", compute_units=28, matrix="mma80"),  # RTX 3060
+        replace(_NVIDIA, name="sm120", compute_units=48, matrix="mma80"),  # RTX 5070
         Profile("minimal", True, 4, 1, 64, 16 << 10, group_size=64, fp64=False),
     )
 }

@@ -205,5 +205,6 @@ def profile_for(info: DeviceInfo, forced: str | None = None) -> Profile:
         group_size=min(family.group_size, largest_group),
         fp16="cl_khr_fp16" in extensions,
         fp64=fp64,
+        matrix=None,
         subgroups=any(name.endswith("_subgroups") for name in extensions),
     )
