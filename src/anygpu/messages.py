@@ -24,7 +24,9 @@ def say(text: str, level: Log = Log.NORMAL) -> None:
     """Print a line if ANYGPU_LOG is at this level or above. A closed stream fails no script."""
     if sys.stderr is not None and _is_shown(level):  # it is None under pythonw
         with suppress(OSError, ValueError):
-            print(printable(f"anygpu: {text}", sys.stderr), file=sys.stderr, flush=True)
+            # In one write, or TensorFlow's threads can log between the text and its newline.
+            sys.stderr.write(printable(f"anygpu: {text}\n", sys.stderr))
+            sys.stderr.flush()
 
 
 def printable(text: str, stream: TextIO) -> str:
