@@ -77,14 +77,12 @@ def test_halves_move_in_fours_where_the_device_has_fp16():
         assert kernel.items == x.size // each
 
 
-def test_a_whole_group_sums_by_subgroups(device_as, monkeypatch):
-    """Spoiling the call shows that the driver really takes that branch."""
-    device, x = device_as("gen9"), whole(3, 2001)
-    assert "sub_group" not in kernels(lambda x: x.sum(1), x, profile=PROFILES["sm61"])[0].source
-    assert_same(computed(device, lambda x: x.sum(1), x), [x.sum(1)])
-    if "cl_intel_subgroups" in device.info.extensions:
-        monkeypatch.setattr("anygpu.kernels.language.subgroups.reduce", lambda _, x: -x)
-        assert (computed(device, lambda x: x.sum(1), x)[0] != x.sum(1)).any()
+@pytest.mark.parametrize("name", ["gfx803", "gen9", "sm61"])
+def test_a_whole_group_sums_by_shuffles_with_one_barrier(device_as, name):
+    x = whole(3, 2001)
+    (kernel,) = kernels(lambda x: x.sum(1), x, profile=PROFILES[name])
+    assert (kernel.source.count("SHUFFLE("), kernel.source.count("barrier(")) == (1, 1)
+    assert_same(computed(device_as(name), lambda x: x.sum(1), x), [x.sum(1)])
 
 
 @pytest.mark.parametrize("name", PROFILES)

@@ -12,7 +12,7 @@ import pytest
 from graphs import assert_same, computed, graph_of, whole
 
 from anygpu.compiler.program import compile_graph
-from anygpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32
+from anygpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from anygpu.ir.symbolic.sizes import Axis
 from anygpu.kernels import schedules
 from anygpu.kernels.language import (
@@ -63,7 +63,7 @@ MISTAKES = {
     "a store to an input": lambda x: x.source.store(0, x.real),
     "a lane past the end": lambda x: x.reals.lane(4),
     "bits of another size": lambda x: x.real.reinterpret(LONG),
-    "a shuffle of vectors": lambda x: subgroups.shuffle(x.reals, 0),
+    "a float as a lane": lambda x: subgroups.Wave(x.kernel, 8).shuffle(x.real, x.real),
     "a fragment's operand": lambda x: x.fragment.multiply_add(
         Operands(lambda _: x.whole, lambda _: x.reals)
     ),
@@ -137,17 +137,14 @@ def test_printing_keeps_the_order_of_operations_and_the_width_of_each(run, dtype
     assert_same(run(write, x), [np.stack(expected, 1).ravel()])
 
 
-def test_a_shuffle_reads_another_lane(run, device):
+@pytest.mark.parametrize("dtype", [np.int8, np.float32, np.int64, np.float64])
+def test_a_shuffle_reads_another_lane_of_its_wave(run, dtype):
     def write(kernel, source, target, item):
-        with kernel.when_available("shuffles"):
-            target[item] = subgroups.shuffle(source[item], subgroups.lane() ^ 1)
-        with kernel.otherwise():
-            target[item] = -1
+        wave = subgroups.Wave(kernel, 16)
+        target[item] = wave.shuffle(source[item], 15 - wave.lane)
 
-    x = np.arange(128, dtype=INT32)
-    has_them = "cl_intel_subgroups" in device.info.extensions
-    (actual,) = run(write, x, group=64)
-    assert (actual == x ^ 1).all() or (not has_them and (actual == -1).all())
+    x = (np.arange(-64, 64) * 0x1_0000_0003).astype(dtype)
+    assert_same(run(write, x, group=64), [x.reshape(-1, 16)[:, ::-1].ravel()])
 
 
 @pytest.mark.parametrize("profile", ["cpu8", "gfx803"])

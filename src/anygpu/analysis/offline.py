@@ -18,6 +18,8 @@ from typing import NamedTuple
 
 from anygpu.analysis.errors import AnalysisError
 from anygpu.kernels.kernel import Kernel, program_source
+from anygpu.kernels.language.library import options as build_options
+from anygpu.kernels.profile import PROFILES
 from anygpu.messages import progress
 from anygpu.runtime import cache
 
@@ -54,7 +56,6 @@ _INTEL = {
 }
 TARGETS = (*_AMD, *_NVIDIA, *_INTEL)
 
-_OPTIONS = ("-cl-std=CL1.2", "-cl-denorms-are-zero", "-w")
 _PER_CALL = 24  # kernels; a compiler takes as long to start as to compile a few
 _ROCM_FOLDERS = (
     "usr/lib/*/amdgcn/bitcode",
@@ -99,13 +100,21 @@ def reports(kernels: Iterable[Kernel], target: str) -> dict[str, Report]:
     return found
 
 
+def _options(target: str) -> list[str]:
+    """Those of a card on which every probe has passed."""
+    profile = PROFILES[target]
+    shuffle = "amd" if target in _AMD else "ptx" if target in _NVIDIA else "intel"
+    instructions = [f"shuffle_{shuffle}", *filter(None, [profile.matrix])]
+    return [*build_options(instructions, profile.simd_width), "-cl-denorms-are-zero"]
+
+
 def _compiler(target: str) -> functools.partial[list[Report]]:
     """Its first argument lists the tools."""
     clang = shutil.which("clang-19") or shutil.which("clang")
     if target in _INTEL:
         if not (ocloc := shutil.which("ocloc")):
             raise AnalysisError("this needs ocloc (Debian: intel-opencl-icd)")
-        return functools.partial(_for_intel, [ocloc], _INTEL[target])
+        return functools.partial(_for_intel, [ocloc, *_options(target)], _INTEL[target])
     if target in _NVIDIA:
         # CUDA 13 no longer compiles for Pascal, so the wheel's ptxas comes first.
         wheel = Path(sysconfig.get_path("purelib"), "nvidia/cuda_nvcc/bin")
@@ -121,7 +130,7 @@ def _compiler(target: str) -> functools.partial[list[Report]]:
         raise AnalysisError(
             "this needs clang and ROCm's device libraries (Debian: clang-19 rocm-device-libs)"
         )
-    options = [f"-mcpu={target}", *_rocm_libraries(folders[0], target)]
+    options = [f"-mcpu={target}", *_options(target), *_rocm_libraries(folders[0], target)]
     return functools.partial(_for_amd, [clang, *options])
 
 
@@ -151,7 +160,7 @@ def _output(command: Sequence[str], text: str = "", folder: str | None = None) -
 
 
 def _clang(command: Sequence[str], kernels: Sequence[Kernel]) -> str:
-    options = ["-x", "cl", *_OPTIONS, "-O3", "-S", "-", "-o", "-"]
+    options = ["-x", "cl", "-w", "-O3", "-S", "-", "-o", "-"]
     return _output([*command, *options], program_source(kernels))
 
 
@@ -193,6 +202,7 @@ def _for_nvidia(tools: Sequence[str], target: str, kernels: Sequence[Kernel]) ->
     """The share is that of the PTX, since no tool here reads the final instructions."""
     limits, architecture = _NVIDIA[target], target.replace("sm", "sm_")
     options = ["-target", "nvptx64-unknown-nvidiacl", f"-march={limits.ptx_for}", "-nogpulib"]
+    options += ["-Xclang", "-target-feature", "-Xclang", "+ptx71", *_options(target)]
     ptx = _clang([tools[0], *options, *_linked(_LIBCLC)], kernels)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.ptx").write_text(ptx)
@@ -216,11 +226,11 @@ def _for_intel(tools: Sequence[str], unit: _Subslice, kernels: Sequence[Kernel])
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.cl").write_text(program_source(kernels))
         files = ["-file", "k.cl", "-output", "k", "-output_no_suffix", "--format", "zebin"]
-        options = ["-device", unit.device, "-options", " ".join(_OPTIONS[:2])]
+        options = ["-device", unit.device, "-options", " ".join(tools[1:])]
         log = _output([tools[0], "compile", *files, *options], folder=folder)
         # ocloc asks for its disassembler by a name that only a development package has.
-        for library in list(Path("/usr/lib").glob("*/libiga64.so.[0-9]"))[:1]:
-            Path(folder, "libiga64.so").symlink_to(library)
+        for found in list(Path("/usr/lib").glob("*/libiga64.so.[0-9]"))[:1]:
+            Path(folder, "libiga64.so").symlink_to(found)
         command = [tools[0], "disasm", "-file", "k", "-device", unit.device, "-dump", "."]
         _output(["env", f"LD_LIBRARY_PATH={folder}", *command], folder=folder)
         listed = Path(folder, ".ze_info").read_text().partition("kernels_misc_info")[0]

@@ -25,11 +25,16 @@ class Profile:
     group_size: int = 256  # work-items in the work-groups of GPU schedules; a power of two
     fp16: bool = False
     fp64: bool = True
-    subgroups: bool = False
+    subgroups: bool = False  # whether the work-items of a wave can shuffle
     matrix: MatrixUnit | None = None
     tf32: bool = False  # whether products may round float32 operands to 10 bits of fraction
     is_plain: bool = False  # no tiles and no fused loops
     choices: Mapping[str, Choice] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def wave(self) -> int:
+        """The work-items that can shuffle with each other."""
+        return min(self.simd_width, self.group_size) if self.subgroups else 1
 
     def has_matrix_unit(self, dtype: DType) -> bool:
         """Whether products of operands that are stored in this type run on matrix units."""
@@ -43,7 +48,7 @@ class Profile:
 _GCN = Profile("gfx803", True, 36, 64, 128, 32 << 10, fp16=True, subgroups=True)
 _RDNA = replace(_GCN, simd_width=32, local_bytes=64 << 10)
 _INTEL = Profile("gen9", True, 3, 16, 64, 64 << 10, fp16=True, subgroups=True)
-_NVIDIA = Profile("sm61", True, 5, 32, 128, 48 << 10)
+_NVIDIA = Profile("sm61", True, 5, 32, 128, 48 << 10, subgroups=True)
 
 # Each has the size of one card of its architecture. A real card's own figures replace those.
 PROFILES = {

@@ -57,3 +57,4 @@ class Section:
     accesses: tuple[Access, ...] = ()  # those that go through `Builder.address`
     multiply_adds: Size = 0  # in a GPU's tiles, with those that lie past an edge
     tunable: Tunable | None = None
+    wave: int = 0  # the lanes of its waves, if it uses them

@@ -13,11 +13,12 @@ from typing import Any
 
 from anygpu.caching import LruCache
 from anygpu.kernels.kernel import Kernel, program_source
+from anygpu.kernels.language import library
 from anygpu.messages import progress, say
 from anygpu.runtime import cache, interrupts, layout
 from anygpu.runtime.counters import counters
 from anygpu.runtime.devices import drivers
-from anygpu.runtime.devices.info import MESA_DRIVERS, DeviceInfo
+from anygpu.runtime.devices.info import DeviceInfo, profile_for
 from anygpu.runtime.errors import BuildError
 from anygpu.runtime.forks import forks
 from anygpu.runtime.native import ffi
@@ -52,11 +53,10 @@ class Builder:
         # TensorFlow's CPU kernels flush float32 denormals too. But Intel's GPUs would then also
         # flush float16 below 6e-5, where many gradients lie.
         flushes = not (info.is_gpu and info.maker == "Intel")
-        options = ["-cl-std=CL1.2", *["-cl-denorms-are-zero"] * flushes, "-w"]
+        options = library.options(info.instructions.split(), profile_for(info).simd_width)
+        options += [*["-cl-denorms-are-zero"] * flushes, "-w"]
         options += ["-cl-fp32-correctly-rounded-divide-sqrt"] * info.rounds_division
-        # Some compilers define the macros of extensions that their device lacks.
-        options += ["-DNO_SUBGROUPS"] * ("subgroups" not in info.features)
-        options += ["-DMESA"] * any(name in info.platform.lower() for name in MESA_DRIVERS)
+        options += ["-DMESA"] * info.is_mesa
         self._local_bytes = info.local_bytes
         self._options = " ".join(options).encode()
         self._folder = cache.digest(

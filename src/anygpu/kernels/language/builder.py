@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from anygpu.ir.symbolic.positions import unravel
 from anygpu.ir.symbolic.ranges import magnitudes
 from anygpu.ir.symbolic.sizes import Axis, Size, hint
-from anygpu.kernels.language.printer import Counter, Ending, Feature, Printer, Unroll
+from anygpu.kernels.language.printer import Counter, Ending, Printer, Unroll
 from anygpu.kernels.language.storage import Pointer, Variable
 from anygpu.kernels.language.types import INDEX, INT, Space, Type, memory_type
 from anygpu.kernels.language.values import (
@@ -44,6 +44,7 @@ class Builder:
         self._magnitudes: list[Size] = []
         self._bindings: Binding | None = None
         self._accesses: list[Access] = []
+        self._wave = 0
 
     def _unused(self, name: str) -> str:
         """No variable hides another, or an axis."""
@@ -66,6 +67,11 @@ class Builder:
     def slot(self) -> Name:
         """This work-item's number in its group."""
         return self.let(Call(INT, "get_local_id", (number(0, INT),)), "slot")
+
+    def use_waves(self, lanes: int) -> None:
+        if self._wave not in (0, lanes):
+            raise ValueError(f"a kernel cannot have waves of {self._wave} and of {lanes} lanes")
+        self._wave = lanes
 
     def barrier(self, orders_global_memory: bool = False) -> None:
         self._printer.barrier(orders_global_memory)
@@ -161,7 +167,7 @@ class Builder:
         self._printer.close(ending)
         self._bindings = outer
 
-    def _branch(self, condition: Value | Feature | None) -> AbstractContextManager[None]:
+    def _branch(self, condition: Value | str | None) -> AbstractContextManager[None]:
         return self._inside(self._printer.open_branch(condition))
 
     def scope(self) -> AbstractContextManager[None]:
@@ -171,9 +177,9 @@ class Builder:
     def when(self, condition: Condition) -> AbstractContextManager[None]:
         return self._branch(None if condition is True else integer(condition, "a condition"))
 
-    def when_available(self, feature: Feature) -> AbstractContextManager[None]:
-        """Decided when the driver builds the kernel."""
-        return self._branch(feature)
+    def when_available(self, instruction: str) -> AbstractContextManager[None]:
+        """Decided at the build: whether this special instruction has passed its probe."""
+        return self._branch(instruction)
 
     def otherwise(self) -> AbstractContextManager[None]:
         return self._inside(self._printer.open_else())
@@ -249,4 +255,5 @@ class Builder:
             effort,
             (*(axis.extent for axis in self._loops), *self._magnitudes),
             accesses=tuple(self._accesses),
+            wave=self._wave,
         )

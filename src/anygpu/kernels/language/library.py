@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from anygpu.ir.library import philox
 
 PRELUDE = """\
@@ -14,18 +16,18 @@ PRELUDE = """\
 #define uindex JOIN(u, index)
 #define indices(width) JOIN(index, width)
 #define to_index(width, x) JOIN(convert_, indices(width))(x)
-#if defined(cl_khr_subgroups) && __OPENCL_C_VERSION__ >= 200
+#if defined(HAS_SHUFFLE_CL2) || defined(HAS_SHUFFLE_CL3)
 #pragma OPENCL EXTENSION cl_khr_subgroups : enable
-#define SUBGROUPS
-#elif defined(cl_intel_subgroups)
-#define SUBGROUPS
 #endif
-#if defined(SUBGROUPS) && defined(cl_intel_subgroups)
-#define SHUFFLES
-#define SHUFFLE intel_sub_group_shuffle
-#elif defined(SUBGROUPS) && defined(cl_khr_subgroup_shuffle)
-#define SHUFFLES
-#define SHUFFLE sub_group_shuffle
+#ifdef HAS_SHUFFLE_INTEL
+#define IN_WAVES_OF(n) __attribute__((intel_reqd_sub_group_size(n < WIDEST_WAVE ? n : WIDEST_WAVE)))
+#else
+#define IN_WAVES_OF(n)
+#endif
+#if defined(HAS_SHUFFLE_PTX) || defined(HAS_SHUFFLE_AMD) || defined(HAS_SHUFFLE_INTEL)
+#define EXCHANGE_WORDS(lanes, group) (lanes <= WIDEST_WAVE ? 1 : group)
+#else
+#define EXCHANGE_WORDS(lanes, group) group
 #endif
 #ifdef MESA
 // Mesa 22.3 wrongly compares a widened int with a constant. Adding a 0 that it cannot see stops it.
@@ -42,6 +44,16 @@ PRELUDE = """\
 #define STREAM(value, address) (*(address) = (value))
 #endif
 """
+
+
+def options(instructions: Collection[str], widest_wave: int) -> list[str]:
+    """For a build that may use these special instructions. Any other is emulated."""
+    language = ["-cl-std=CL1.2"]
+    for version in "23":  # compilers hide the standard subgroups from OpenCL C 1.2
+        if f"shuffle_cl{version}" in instructions:
+            language = [f"-cl-std=CL{version}.0", "-cl-uniform-work-group-size"]
+    macros = [f"-DHAS_{name.upper()}" for name in instructions]
+    return [*language, *macros, f"-DWIDEST_WAVE={widest_wave}"]
 
 
 def _horner(x: str, coefficients: str) -> str:

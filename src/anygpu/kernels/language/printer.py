@@ -18,7 +18,6 @@ from anygpu.kernels.work import Buffer
 
 # How many iterations to unroll. A "rolled" loop is not vectorised either. None leaves it open.
 Unroll: TypeAlias = int | Literal["fully", "rolled"] | None
-Feature: TypeAlias = Literal["subgroups", "shuffles"]
 
 # How tightly text binds. Bitwise operators get more brackets than C needs, for the reader.
 _ANY, _LOGICAL, _BITWISE, _COMPARISON, _SUM, _PRODUCT, _PREFIX, _PRIMARY = range(8)
@@ -145,10 +144,10 @@ class Printer:
         if ending.allows_else:
             self._after_branch = len(self._lines)
 
-    def open_branch(self, condition: Value | Feature | None) -> Ending:
-        """On a value, or on what the driver has. Without a condition it is only a scope."""
+    def open_branch(self, condition: Value | str | None) -> Ending:
+        """On a value, or on a special instruction. Without a condition it is only a scope."""
         if isinstance(condition, str):
-            self._lines.append(f"#if defined({condition.upper()}) && !defined(NO_SUBGROUPS)")
+            self._lines.append(f"#ifdef HAS_{condition.upper()}")
         self._open(f"if ({self._text(condition)}) " if isinstance(condition, Value) else "")
         return Ending(condition is not None, "#endif" * isinstance(condition, str))
 
@@ -316,9 +315,13 @@ def kernel_text(
     attributes = f"reqd_work_group_size({group}, 1, 1)"
     if not profile.is_gpu:  # the code is vectorised already: Intel's compiler must not try again
         attributes += f", vec_type_hint(float{profile.simd_width})"
+    waves = ""
+    if lanes := sections[0].wave:
+        waves = f" IN_WAVES_OF({lanes})"
+        lines.insert(0, f"__local uint exchange[EXCHANGE_WORDS({lanes}, {group})];")
     signature, body = ",\n    ".join(parameters), "".join(f"  {x}\n" for x in lines)
     return (
         f"\n#undef index\n#define index {index.scalar}\n"
-        f"__kernel __attribute__(({attributes}))\nvoid ",
+        f"__kernel __attribute__(({attributes})){waves}\nvoid ",
         f"(\n    {signature}) {{\n{body}}}\n",
     )

@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Ended(NamedTuple):
     status: int | None  # None if it ran out of time
     output: list[str]
     errors: list[str]
+
+    def problem(self, seconds: float) -> str:
+        if self.status is None:
+            return f"gave no answer in {seconds} s"
+        return " ".join([f"crashed with status {self.status}", *self.errors[-1:]])
+
+
+def tell(mark: str, answer: object) -> None:
+    """For a child. The mark starts the line; drivers print to standard output too."""
+    print(f"\n{mark}{json.dumps(answer)}", flush=True)
+
+
+def marked(lines: list[str], mark: str) -> list[Any]:
+    return [json.loads(x[len(mark) :]) for x in lines if x.startswith(mark)]
 
 
 def python_command(program: str) -> list[str]:

@@ -8,17 +8,15 @@ import re
 import time
 from dataclasses import asdict, dataclass, replace
 from importlib import metadata
-from typing import Any
 
 from anygpu.runtime import cache
-from anygpu.runtime.devices import drivers
-from anygpu.runtime.devices.children import run_python
+from anygpu.runtime.devices import drivers, instruction_probes
+from anygpu.runtime.devices.children import marked, run_python
 from anygpu.runtime.devices.info import DeviceInfo
 from anygpu.runtime.devices.ranking import ranked
 from anygpu.settings import is_set, unquoted
 
 PROBE_SECONDS = 30
-# These start a probe's lines; drivers print to standard output too.
 TESTING, TESTED, TOO_OLD = "anygpu-testing ", "anygpu-tested ", "anygpu-too-old "
 _GOOD_SECONDS, _BAD_SECONDS = 24 * 3600, 600  # how long an answer is trusted
 _DRIVER_VARIABLES = (
@@ -81,10 +79,27 @@ def _answer(library: str, fresh: bool) -> Answer:
         if time.time() < expires:
             return Answer(tuple(DeviceInfo(**fields) for fields in listed), problem, tuple(too_old))
     answer = _probe(library)
+    answer = replace(answer, devices=tuple(_with_instructions(x, fresh) for x in answer.devices))
     is_good = (answer.devices or answer.too_old) and not any(x.fault for x in answer.devices)
     expires = time.time() + (_GOOD_SECONDS if is_good else _BAD_SECONDS)
     cache.write(name, json.dumps([expires, *asdict(answer).values()]).encode())
     return answer
+
+
+def _with_instructions(info: DeviceInfo, fresh: bool) -> DeviceInfo:
+    """These results do not expire, since a probe that hangs may freeze the screen."""
+    if info.fault or not info.is_gpu or info.architecture.profile == "minimal":
+        return info
+    facts = (drivers.stamp(info.library), metadata.version("anygpu"), info.driver, key_of(info))
+    name = f"drivers/{cache.digest(*facts, info.largest_group, info.extensions)}"
+    if not fresh and (stored := cache.read(name)):
+        return instruction_probes.with_results(info, json.loads(stored))
+    try:
+        faults = instruction_probes.probe(info)
+    except OSError as error:
+        return replace(info, instruction_faults=f"no special instruction was probed: {error}")
+    cache.write(name, json.dumps(faults).encode())
+    return instruction_probes.with_results(info, faults)
 
 
 def _fingerprint(library: str) -> str:
@@ -111,21 +126,15 @@ def _probe(library: str) -> Answer:
             child = run_python(program, library, *map(key_of, devices), seconds=PROBE_SECONDS)
         except OSError as error:
             return Answer(problem=f"could not be tested: {error}")
-        tested = [DeviceInfo(**fields) for fields in _marked(child.output, TESTED)]
+        tested = [DeviceInfo(**fields) for fields in marked(child.output, TESTED)]
         devices += tested
         if child.status == 0:
-            return Answer(tuple(devices), "", tuple(_marked(child.output, TOO_OLD)))
-        problem = " ".join([f"crashed with status {child.status}", *child.errors[-1:]])
-        if child.status is None:
-            problem = f"gave no answer in {PROBE_SECONDS} s"
-        if not (unfinished := _marked(child.output, TESTING)[len(tested) :]):
+            return Answer(tuple(devices), "", tuple(marked(child.output, TOO_OLD)))
+        problem = child.problem(PROBE_SECONDS)
+        if not (unfinished := marked(child.output, TESTING)[len(tested) :]):
             return Answer(problem=problem)
         if child.status or not tested:  # otherwise, the devices before it may have used the time
             devices.append(replace(DeviceInfo(**unfinished[0]), fault=f"its driver {problem}"))
-
-
-def _marked(lines: list[str], mark: str) -> list[Any]:
-    return [json.loads(x[len(mark) :]) for x in lines if x.startswith(mark)]
 
 
 def variable() -> str:

@@ -7,9 +7,9 @@ import ctypes
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
-from anygpu.kernels.profile import PROFILES, SMALLEST_GROUP, Profile, cpu_profile
+from anygpu.kernels.profile import PROFILES, SMALLEST_GROUP, MatrixUnit, Profile, cpu_profile
 from anygpu.runtime.devices import drivers
 from anygpu.runtime.devices.architectures import Architecture, identify, intel_version
 from anygpu.settings import SettingError
@@ -33,7 +33,7 @@ _APU = re.compile(
 _SOFTWARE = re.compile("Basic Render|llvmpipe")  # these may call themselves GPUs
 # Drivers that are not the vendor's own, from the least to the most wanted.
 MESA_DRIVERS = ("openclon12", "clover", "rusticl")
-_FEATURES = {"fp16": "cl_khr_fp16", "fp64": "cl_khr_fp64", "subgroups": "_subgroups"}
+_FEATURES = {"fp16": "cl_khr_fp16", "fp64": "cl_khr_fp64"}
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ class DeviceInfo:
     board: str = ""  # AMD's drivers give the chip as the name, and the product as this
     address: str = ""  # on the PCI bus, if the driver tells
     hardware_version: str = ""  # NVIDIA's compute capability or Intel's IP version, as "8.6"
+    instructions: str = ""  # the special ones that passed their probes, as words
+    instruction_faults: str = ""  # a line for each that did not
 
     @property
     def title(self) -> str:
@@ -74,12 +76,15 @@ class DeviceInfo:
         return identify(self.maker, self.name, self.hardware_version)
 
     @property
+    def is_mesa(self) -> bool:
+        return any(name in self.platform.lower() for name in MESA_DRIVERS)
+
+    @property
     def group_units(self) -> int:
         """How many units run a work-group. What a driver calls a compute unit differs."""
-        platform = self.platform.lower()
-        if "openclon12" in platform:  # Direct3D does not tell, so this driver always says 1
+        if "openclon12" in self.platform.lower():  # Direct3D does not tell, so it always says 1
             return PROFILES[self.architecture.profile].compute_units
-        if not self.is_gpu or any(name in platform for name in MESA_DRIVERS):
+        if not self.is_gpu or self.is_mesa:
             return self.compute_units
         if re.match(r"gfx1\d{3}", self.name):  # AMD's own drivers count RDNA's units in pairs
             return 2 * self.compute_units
@@ -93,7 +98,8 @@ class DeviceInfo:
 
     @property
     def features(self) -> tuple[str, ...]:
-        return tuple(name for name, part in _FEATURES.items() if part in self.extensions)
+        stated = (name for name, part in _FEATURES.items() if part in self.extensions)
+        return (*stated, *self.instructions.split())
 
 
 def maker_of(text: str) -> str:
@@ -196,7 +202,7 @@ def profile_for(info: DeviceInfo, forced: str | None = None) -> Profile:
     # A GPU in software gets a GPU's kernels. Its compiler crashes on the CPU's prefetches.
     if not info.is_gpu and not _SOFTWARE.search(info.name):
         return cpu_profile(info.compute_units, info.vector_width, fp64)
-    family = PROFILES[info.architecture.profile]
+    family, passed = PROFILES[info.architecture.profile], info.instructions.split()
     return replace(
         family,
         name=f"like {family.name}",
@@ -205,6 +211,6 @@ def profile_for(info: DeviceInfo, forced: str | None = None) -> Profile:
         group_size=min(family.group_size, largest_group),
         fp16="cl_khr_fp16" in extensions,
         fp64=fp64,
-        matrix=None,
-        subgroups=any(name.endswith("_subgroups") for name in extensions),
+        matrix=next((unit for unit in get_args(MatrixUnit) if unit in passed), None),
+        subgroups=any(name.startswith("shuffle") for name in passed),
     )

@@ -55,6 +55,7 @@ def devices(fresh: bool = False) -> Devices:
     # A card is shown under the driver that is used.
     cards = dict(found.twins)
     used = {cards.get(info, info): info for info in reversed(chosen)}
+    shown = [used.get(card, card) for card in found.devices]
     rows = [
         ListedDevice(
             number,
@@ -67,10 +68,9 @@ def devices(fresh: bool = False) -> Devices:
             tuple(f"GPU:{k}" for k, x in enumerate(chosen) if cards.get(x, x) == card),
             *_profile(info),
         )
-        for number, card in enumerate(found.devices)
-        for info in [used.get(card, card)]
+        for number, (card, info) in enumerate(zip(found.devices, shown, strict=True))
     ]
-    return Devices(rows, [*notes, *_other_drivers(found, chosen)])
+    return Devices(rows, [*notes, *_other_drivers(found, chosen), *_instruction_faults(shown)])
 
 
 def _profile(info: DeviceInfo) -> tuple[str, str]:
@@ -98,6 +98,12 @@ def _choice(found: discovery.Survey, chosen: Sequence[DeviceInfo], wanted: str |
         why = f"no other {first.kind} has more arithmetic speed (lanes times clock)"
     how = " ANYGPU_VISIBLE_DEVICES chooses another, by index or name." * (len(found.devices) > 1)
     return f"GPU:0 is {first.title}, because {why}.{how}"
+
+
+def _instruction_faults(shown: Sequence[DeviceInfo]) -> Iterator[str]:
+    for number, info in enumerate(shown):
+        for fault in info.instruction_faults.splitlines():
+            yield f"On device {number}, {fault}. Its kernels do without, which may be slower."
 
 
 def _other_drivers(found: discovery.Survey, chosen: Sequence[DeviceInfo]) -> Iterator[str]:

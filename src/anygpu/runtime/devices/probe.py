@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from dataclasses import asdict, replace
 from typing import Any
@@ -10,14 +9,11 @@ from typing import Any
 from anygpu.kernels.profile import SMALLEST_GROUP
 from anygpu.runtime.device import Device
 from anygpu.runtime.devices import drivers
+from anygpu.runtime.devices.children import tell
 from anygpu.runtime.devices.discovery import TESTED, TESTING, TOO_OLD, key_of
 from anygpu.runtime.devices.info import DeviceInfo, describe, is_processor, profile_for
 from anygpu.runtime.errors import BuildError
 from anygpu.runtime.selftest.runner import self_test
-
-
-def _tell(mark: str, answer: object) -> None:
-    print(f"\n{mark}{json.dumps(answer)}", flush=True)
 
 
 def _tested(info: DeviceInfo) -> DeviceInfo:
@@ -57,10 +53,10 @@ def main(library: str, *settled: str) -> None:
             if not is_processor(handle):
                 continue
             if reason := _too_old(handle):
-                _tell(TOO_OLD, reason)
+                tell(TOO_OLD, reason)
                 continue
             info = describe(handle, library, position)
             if key_of(info) not in seen:  # a platform may be listed twice
                 seen.add(key_of(info))
-                _tell(TESTING, asdict(info))
-                _tell(TESTED, asdict(_tested(info)))
+                tell(TESTING, asdict(info))
+                tell(TESTED, asdict(_tested(info)))

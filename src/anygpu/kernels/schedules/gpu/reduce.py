@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from anygpu.ir.dtypes import FLOATS
 from anygpu.ir.symbolic.sizes import Axis, ceil_div, least, product
 from anygpu.kernels.language import (
     INT,
-    UINT,
     Builder,
     Pointer,
     Value,
@@ -17,8 +15,9 @@ from anygpu.kernels.language import (
     all_of,
     index,
     register_type,
-    subgroups,
 )
+from anygpu.kernels.language.subgroups import Wave
+from anygpu.kernels.language.values import number
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.schedules.shared.totals import Method, Stage, accumulate, combined, new_totals
@@ -26,11 +25,6 @@ from anygpu.kernels.section import Section
 from anygpu.kernels.work import Reduction, effort, roughly_within
 
 _COLUMNS = 16  # totals of one work-group: in float32, a line of the cache
-_SUBGROUP_FUNCTIONS: dict[str, Literal["add", "min", "max"]] = {
-    "add": "add",
-    "minimum": "min",
-    "maximum": "max",
-}
 
 
 def choose(whole: Stage, by_rows: bool, profile: Profile) -> Method:
@@ -131,24 +125,26 @@ def join(
 ) -> None:
     """Leaves a team's totals in its lane 0. Each local array has a place for each slot."""
     pairs = list(zip(arrays, totals, strict=True))
-    # Which work-items form a subgroup is the driver's choice, so all must be in one team.
-    is_whole = profile.subgroups and team.size == profile.group_size
-    if not (function := is_whole and _subgroup_function(work)):
+    if not profile.subgroups:
         _join_in_a_tree(kernel, work, pairs, team)
         return
-    with kernel.when_available("subgroups"):
+    together = min(max(profile.wave // team.apart, 1), team.size)  # those of a team in one wave
+    if together > 1:
+        wave = Wave(kernel, profile.wave)
+        with kernel.count("step", INT, 0, together.bit_length() - 1) as step:
+            for total in totals:
+                partner = wave.lane ^ (number(team.apart, INT) << step)
+                total.set(combined(work, total, wave.shuffle(total, partner)))
+    if together < team.size:
         for array, total in pairs:
-            total.set(subgroups.reduce(function, total))
-            with kernel.when(subgroups.lane().equals(0)):
-                array[subgroups.number()] = total
+            array[team.slot] = total
         kernel.barrier()
-        with kernel.when(team.lane.equals(0)):
+        with (
+            kernel.when(team.lane.equals(0)),
+            kernel.count("other", INT, together, team.size, together) as other,
+        ):
             for array, total in pairs:
-                total.set(array[0])
-                with kernel.count("other", UINT, 1, subgroups.count()) as other:
-                    total.set(combined(work, total, array[other]))
-    with kernel.otherwise():
-        _join_in_a_tree(kernel, work, pairs, team)
+                total.set(combined(work, total, array[team.slot + other * team.apart]))
 
 
 def _join_in_a_tree(
@@ -164,11 +160,3 @@ def _join_in_a_tree(
                 total.set(combined(work, total, array[team.slot + reach * team.apart]))
                 array[team.slot] = total
         reach //= 2
-
-
-def _subgroup_function(work: Reduction) -> Literal["add", "min", "max"] | None:
-    """OpenCL has none for products or short types, and its extremes of floats may drop a NaN."""
-    dtype = work.operand.dtype
-    if dtype.itemsize < 4 or (dtype in FLOATS and work.function != "add"):
-        return None
-    return _SUBGROUP_FUNCTIONS.get(work.function)
