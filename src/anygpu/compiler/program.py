@@ -13,6 +13,7 @@ from anygpu.compiler.loops.blocks import hoist_out_of_loops
 from anygpu.compiler.loops.gates import gate_loops
 from anygpu.compiler.loops.prune import prune_loops
 from anygpu.compiler.passes.chunked_attention import chunk_attention
+from anygpu.compiler.passes.convolutions import write_out_convolutions
 from anygpu.compiler.passes.layout import follow_layouts
 from anygpu.compiler.passes.simplify import simplify
 from anygpu.compiler.passes.summed_products import join_summed_products
@@ -41,6 +42,7 @@ class Program:
 
 def optimize(graph: Graph, profile: Profile) -> Graph:
     """The passes, in order."""
+    graph = write_out_convolutions(graph, profile)
     if has_loops(graph):
         graph = simplify(prune_loops(graph))
         graph = hoist_out_of_loops(graph, profile)

@@ -17,6 +17,7 @@ from anygpu.ir.graph import (
     ConcatNode,
     ConstantNode,
     ContractNode,
+    ConvolveNode,
     Graph,
     IndexNode,
     LiteralNode,
@@ -34,6 +35,7 @@ from anygpu.ir.graph import (
     ViewNode,
     in_order,
 )
+from anygpu.ir.library.convolution import DIRECT, written_out
 from anygpu.ir.loops import Loop, LoopNode, at_iteration
 from anygpu.ir.symbolic.ranges import fits, wrapped
 from anygpu.ir.symbolic.sizes import Axis, Expr, Iteration, Size, Undecided, fold, leaves
@@ -57,7 +59,7 @@ def evaluate(roots: Sequence[Node], given: Mapping[Node, Array] | None = None) -
     """The roots' elements. Integers that depend on symbols come back in arrays of objects."""
     known: dict[Node, Any] = dict(given or {})
     with np.errstate(all="ignore"):
-        for node in in_order(roots):
+        for node in in_order(roots, known.__contains__):
             if node not in known:
                 result = _compute(node, [known[operand] for operand in node.operands])
                 known[node] = result if node.op is Op.LOOP else _typed(result, node)
@@ -131,6 +133,9 @@ def _compute(node: Node, operands: list[Any]) -> Any:
             return getattr(np, node.function).reduce(operands[0], axis=node.axes)
         case ContractNode():
             return operands[0] @ operands[1]
+        case ConvolveNode():
+            given = dict(zip(node.operands, operands, strict=True))
+            return evaluate([written_out(node, DIRECT)], given)[0]
         case MixNode():
             x = operands[0]
             for axis in node.axes:

@@ -34,6 +34,7 @@ class Op(enum.Enum):
     CONCAT = enum.auto()
     REDUCE = enum.auto()
     CONTRACT = enum.auto()
+    CONVOLVE = enum.auto()
     MIX = enum.auto()
     SCATTER = enum.auto()
     SCAN = enum.auto()
@@ -141,6 +142,18 @@ class ContractNode(Node):
 
     op = Op.CONTRACT
     is_masked: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ConvolveNode(Node):
+    """A 3x3 convolution of stride 1, or a gradient of one, whose method depends on the device.
+
+    The compiler's first pass writes it out. See `library.convolution.Method` for the operands.
+    """
+
+    op = Op.CONVOLVE
+    kind: str  # a field of `Method`
+    before: tuple[int, ...]  # the padding in front
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -20,6 +20,7 @@ from anygpu.ir.graph import (
     ConcatNode,
     ConstantNode,
     ContractNode,
+    ConvolveNode,
     Graph,
     IndexNode,
     Invalid,
@@ -38,6 +39,7 @@ from anygpu.ir.graph import (
     ViewNode,
     in_order,
 )
+from anygpu.ir.library.convolution import Method
 from anygpu.ir.loops import Loop, LoopNode
 from anygpu.ir.symbolic.sizes import (
     Atom,
@@ -197,6 +199,9 @@ class _Reader:
                 return ReduceNode(*common, function, tuple(map(_whole, axes)))
             case Op.CONTRACT, bool(is_masked):
                 return ContractNode(*common, is_masked)
+            case Op.CONVOLVE, [kind, [top, left]]:
+                kind = _known("convolution", kind, Method._fields)
+                return ConvolveNode(*common, kind, (_whole(top), _whole(left)))
             case Op.MIX, [rows, [first, second], purpose]:
                 matrix = tuple(tuple(map(_number, row)) for row in rows)
                 return MixNode(*common, matrix, (_whole(first), _whole(second)), _word(purpose))

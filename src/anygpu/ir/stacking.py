@@ -45,7 +45,7 @@ class Stacker:
 
     @staticmethod
     def takes(node: Node) -> bool:
-        return node.op not in (Op.LOOP, Op.RESULT, Op.MIX, Op.SCATTER)
+        return node.op not in (Op.LOOP, Op.RESULT, Op.CONVOLVE, Op.MIX, Op.SCATTER)
 
     def stack(self, root: Node) -> Node:
         if root not in self.inside:

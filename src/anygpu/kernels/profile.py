@@ -28,6 +28,7 @@ class Profile:
     subgroups: bool = False  # whether the work-items of a wave can shuffle
     matrix: MatrixUnit | None = None
     tf32: bool = False  # whether products may round float32 operands to 10 bits of fraction
+    balance: int = 12  # float32 multiply-adds in the time that memory takes for a byte
     is_plain: bool = False  # no tiles and no fused loops
     choices: Mapping[str, Choice] = field(default_factory=dict, compare=False, repr=False)
 
@@ -47,8 +48,8 @@ class Profile:
 
 _GCN = Profile("gfx803", True, 36, 64, 128, 32 << 10, fp16=True, subgroups=True)
 _RDNA = replace(_GCN, simd_width=32, local_bytes=64 << 10)
-_INTEL = Profile("gen9", True, 3, 16, 64, 64 << 10, fp16=True, subgroups=True)
-_NVIDIA = Profile("sm61", True, 5, 32, 128, 48 << 10, subgroups=True)
+_INTEL = Profile("gen9", True, 3, 16, 64, 64 << 10, fp16=True, subgroups=True, balance=6)
+_NVIDIA = Profile("sm61", True, 5, 32, 128, 48 << 10, subgroups=True, balance=9)
 
 # Each has the size of one card of its architecture. A real card's own figures replace those.
 PROFILES = {
@@ -56,17 +57,19 @@ PROFILES = {
     for profile in (
         _GCN,  # RX 580
         replace(_GCN, name="gfx900", compute_units=64),  # Vega 64
-        replace(_RDNA, name="gfx1010", compute_units=36),  # RX 5700
-        replace(_RDNA, name="gfx1030", compute_units=72),  # RX 6800 XT
-        replace(_RDNA, name="gfx1100", compute_units=96, matrix="wmma11"),  # RX 7900 XTX
-        replace(_RDNA, name="gfx1201", compute_units=64, matrix="wmma12"),  # RX 9070 XT
+        replace(_RDNA, name="gfx1010", compute_units=36, balance=9),  # RX 5700
+        replace(_RDNA, name="gfx1030", compute_units=72, balance=20),  # RX 6800 XT
+        # RX 7900 XTX
+        replace(_RDNA, name="gfx1100", compute_units=96, balance=16, matrix="wmma11"),
+        replace(_RDNA, name="gfx1201", compute_units=64, balance=19, matrix="wmma12"),  # RX 9070 XT
         _INTEL,  # HD 620
-        replace(_INTEL, name="gen12", compute_units=6, fp64=False),  # Iris Xe
-        replace(_INTEL, name="dg2", compute_units=32, fp64=False, matrix="dpas8"),  # Arc A770
+        replace(_INTEL, name="gen12", compute_units=6, balance=15, fp64=False),  # Iris Xe
+        # Arc A770
+        replace(_INTEL, name="dg2", compute_units=32, balance=15, fp64=False, matrix="dpas8"),
         _NVIDIA,  # GTX 1050
         replace(_NVIDIA, name="sm75", compute_units=30, matrix="mma75"),  # RTX 2060
-        replace(_NVIDIA, name="sm86", compute_units=28, matrix="mma80"),  # RTX 3060
-        replace(_NVIDIA, name="sm120", compute_units=48, matrix="mma80"),  # RTX 5070
+        replace(_NVIDIA, name="sm86", compute_units=28, balance=18, matrix="mma80"),  # RTX 3060
+        replace(_NVIDIA, name="sm120", compute_units=48, balance=23, matrix="mma80"),  # RTX 5070
         Profile("minimal", True, 4, 1, 64, 16 << 10, group_size=64, fp64=False),
     )
 }

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 from against_cpu import noise
 
-from anygpu.ir.library import winograd
+from anygpu.compiler.passes import convolutions
 
 
 def by_taps(x, w, strides, dilations, padding):
@@ -96,8 +96,8 @@ def test_a_convolution_and_its_gradients(form, gpu):
 
 @pytest.mark.parametrize("padding", ["SAME", "VALID"])
 def test_winograd_stays_accurate(padding, gpu, monkeypatch):
-    calls, original = [], winograd.convolve
-    monkeypatch.setattr(winograd, "convolve", lambda *given: calls.append(1) or original(*given))
+    calls = []
+    monkeypatch.setattr(convolutions, "_winograd_wins", lambda *_: calls.append(1) or True)
     check(gpu, (4, 16, 14, 56), (3, 3, 56, 49), padding=padding)
     assert calls
 

@@ -64,7 +64,7 @@ class Convolution(Case):
             (before,) * 2,
         )
         a, b = inputs
-        method = winograd.method_for(self.batch, self.channels, self.filters, geometry, a.dtype)
+        method = winograd.method_for(self.channels, self.filters, geometry, a.dtype)
         by_gradient = {
             None: method.convolve,
             "input": method.input_gradient,

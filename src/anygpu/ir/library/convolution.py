@@ -1,7 +1,8 @@
 """Convolution and its two gradients, in any number of dimensions.
 
 Images are [batch, *space, channels] and filters [*window, channels of a group, filters]. The
-windows are a view of the padded image, so no kernel stores them.
+windows are a view of the padded image, so no kernel stores them. 16-bit operands are padded as they
+are, and widened where they are multiplied.
 """
 
 from __future__ import annotations
@@ -11,8 +12,10 @@ import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from anygpu.ir.compose import dilated, matmul, narrow, pad
+from anygpu.ir.graph import ConvolveNode, Node
 from anygpu.ir.symbolic.sizes import Shape, Size, ceil_div, hint, product, same
 from anygpu.ir.value import Value
 
@@ -79,7 +82,7 @@ def _by_group(x: Value, groups: int) -> Value:
 def convolve(x: Value, filters: Value, geometry: Geometry) -> Value:
     shape, groups = [x.shape[0], *geometry.outputs, filters.shape[-1]], geometry.groups
     if groups > 1 and same(filters.shape[-2], 1) and product(geometry.window) <= _MOST_TAPS:
-        return _depthwise(x, filters, geometry).reshape(shape)
+        return _depthwise(x, filters, geometry).reshape(shape).cast(x.dtype)
     result = matmul(_windows(x, geometry), _by_group(filters, groups))
     return result.transpose([1, 0, 2]).reshape(shape)
 
@@ -94,7 +97,8 @@ def _depthwise(x: Value, filters: Value, geometry: Geometry) -> Value:
         shifted = padded.view(
             shape, lambda image, *at: [image, *geometry.positions(at[:-2], tap), at[-2]]
         )
-        return shifted * filters.view(shape, lambda *at: [*tap, 0, at[-2] * each + at[-1]])
+        weights = filters.view(shape, lambda *at: [*tap, 0, at[-2] * each + at[-1]])
+        return shifted.widened() * weights.widened()
 
     return functools.reduce(
         operator.add, map(term, itertools.product(*map(range, geometry.window)))
@@ -113,9 +117,10 @@ def filter_gradient(x: Value, dy: Value, geometry: Geometry) -> Value:
     shifted = padded.view(
         every, lambda image, *at: [image, *geometry.positions(at[:rank], at[rank:-2]), at[-2]]
     )
-    terms = shifted * dy.view(every, lambda *at: [*at[: rank + 1], at[-2] * each + at[-1]])
+    slopes = dy.view(every, lambda *at: [*at[: rank + 1], at[-2] * each + at[-1]])
+    terms = shifted.widened() * slopes.widened()
     kept = rank if hint(geometry.outputs[-1]) >= 4 * product(geometry.window) else 1
-    return terms.sum(range(kept, rank + 1)).sum(range(kept)).reshape(shape)
+    return terms.sum(range(kept, rank + 1)).sum(range(kept)).reshape(shape).cast(x.dtype)
 
 
 def input_gradient(dy: Value, filters: Value, geometry: Geometry) -> Value:
@@ -166,11 +171,26 @@ def input_gradient(dy: Value, filters: Value, geometry: Geometry) -> Value:
     return spread.reshape([batch, *geometry.inputs, groups * each])
 
 
-@dataclass(frozen=True)
-class Method:
+class Method(NamedTuple):
+    """They take (x, filters), (dy, filters) and (x, dy), and give the operands' type."""
+
     convolve: Callable[[Value, Value, Geometry], Value]
     input_gradient: Callable[[Value, Value, Geometry], Value]
     filter_gradient: Callable[[Value, Value, Geometry], Value]
 
 
 DIRECT = Method(convolve, input_gradient, filter_gradient)
+
+
+def geometry_of(node: ConvolveNode) -> tuple[Shape, Shape, Geometry]:
+    """The shapes of the convolution's input and output, and its geometry."""
+    (first, second), own = (x.shape for x in node.operands), node.shape
+    x, y = {"convolve": (first, own), "input_gradient": (own, first)}.get(
+        node.kind, (first, second)
+    )
+    return x, y, Geometry(x[1:3], y[1:3], (3, 3), (1, 1), (1, 1), node.before)
+
+
+def written_out(node: ConvolveNode, method: Method) -> Node:
+    result: Value = getattr(method, node.kind)(*map(Value, node.operands), geometry_of(node)[2])
+    return result.node

@@ -90,11 +90,10 @@ class _Call:
         return _Call(geometry, channels, order, (batch, *outputs, count))
 
     def method(self, dtype: DType) -> Method:
-        batch, *_, count = self.output
-        return winograd.method_for(batch, self.channels, count, self.geometry, dtype)
+        return winograd.method_for(self.channels, self.output[-1], self.geometry, dtype)
 
     def ours(self, x: Value) -> Value:
-        return x.transpose(self.order).widened()
+        return x.transpose(self.order)
 
     def theirs(self, x: Value) -> Value:
         return x.transpose([self.order.index(k) for k in range(x.rank)])
@@ -116,7 +115,7 @@ class _Call:
 @lowers("Conv2D", "Conv3D")
 def forward(x: Value, filters: Value, **attributes: Any) -> Value:
     call = _Call.of(x.shape, filters.shape, attributes)
-    x, filters = call.ours(x), filters.widened()
+    x = call.ours(x)
     if call.is_empty:
         return call.theirs(full(call.output, 0, x.dtype))
     return call.theirs(call.method(x.dtype).convolve(x, filters, call.geometry))
@@ -126,7 +125,7 @@ def _input_gradient(
     shape: Sequence[Size], filters: Value, dy: Value, attributes: Attributes
 ) -> Value:
     call = _Call.of(shape, filters.shape, attributes)
-    dy, filters = call.gradient(dy), filters.widened()
+    dy = call.gradient(dy)
     if call.is_empty:
         return full(shape, 0, dy.dtype)
     return call.theirs(call.method(dy.dtype).input_gradient(dy, filters, call.geometry))
