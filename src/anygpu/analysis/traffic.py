@@ -30,7 +30,8 @@ class Traffic:
 
 def of(kernel: Kernel) -> Traffic:
     asked = Counter[tuple[Buffer, bool]]()
-    needed = touched = iterations = 0.0
+    needed = touched = 0.0
+    repeated: dict[int, float] = {}
     for step in kernel.sections:
         waves, longest = _Waves(step, kernel.group), 0.0
         for access in step.accesses:
@@ -42,7 +43,8 @@ def of(kernel: Kernel) -> Traffic:
             sectors = np.maximum(_distinct(addresses * itemsize // SECTOR) - 1, least)
             needed, touched = needed + times * least.mean(), touched + times * sectors.mean()
             longest = max(longest, repeats)
-        iterations += longest
+        repeated[id(step)] = longest
+    iterations = max((sum(repeated[id(x)] for x in chain) for chain in kernel.chains), default=0)
     moved = sum(min(nbytes, hint(buffer.nbytes)) for (buffer, _), nbytes in asked.items())
     # Sorts, scans and a recurrence's weights reach some buffers through pointers of their own.
     others = {*kernel.buffers} - {buffer for buffer, _ in asked}

@@ -8,8 +8,9 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
 
+from anygpu.compiler.bundles import bundles
 from anygpu.compiler.fusion.order import Order
-from anygpu.kernels.kernel import ARGUMENT_BYTES, Launches, Repeat, argument_bytes, assemble
+from anygpu.kernels.kernel import ARGUMENT_BYTES, Launches, Repeat, argument_bytes, side_by_side
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import looks_within
@@ -53,7 +54,8 @@ def chains(
                 found[-1].append(section)
             else:
                 found.append([section])
-    return tuple(x if isinstance(x, Repeat) else assemble(x, profile) for x in found)
+    merged = bundles(found, profile)
+    return tuple(x if isinstance(x, Repeat) else side_by_side(x, profile) for x in merged)
 
 
 def sequence(order: Order, urgency: Mapping[int, int]) -> Iterator[int]:

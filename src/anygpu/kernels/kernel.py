@@ -1,4 +1,4 @@
-"""Kernels: one section, or a chain of small ones, with a signature and a launch size."""
+"""Kernels: one section, a chain of small ones, or several side by side, with a launch size."""
 
 from __future__ import annotations
 
@@ -33,7 +33,11 @@ class Kernel:
     group: int
     effort: Size
     origins: tuple[int, ...] = ()
-    sections: tuple[Section, ...] = field(default=(), compare=False, repr=False)
+    chains: tuple[tuple[Section, ...], ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def sections(self) -> tuple[Section, ...]:
+        return tuple(section for chain in self.chains for section in chain)
 
 
 @dataclass(frozen=True)
@@ -77,13 +81,32 @@ def _fits_int(section: Section) -> bool:
 
 def assemble(sections: Sequence[Section], profile: Profile) -> Kernel:
     """Several sections run one after the other in a single work-group."""
-    first, chained = sections[0], len(sections) > 1
-    group = first.group or profile.group_size
+    return side_by_side([sections], profile)
+
+
+def fit_side_by_side(chains: Sequence[Sequence[Section]], profile: Profile) -> bool:
+    """Whether one kernel can hold them, in no more local memory than one of them needs."""
+    sections = [section for chain in chains for section in chain]
+    needs = [{*printer.local_arrays([x]), x.wave} - {0} for x in sections]
+    return (
+        len({section.group or profile.group_size for section in sections}) == 1
+        and argument_bytes(sections) <= ARGUMENT_BYTES
+        and set().union(*needs) in needs
+    )
+
+
+def side_by_side(chains: Sequence[Sequence[Section]], profile: Profile) -> Kernel:
+    """For chains of which none writes what another uses. Each gets work-groups of its own."""
+    sections = [section for chain in chains for section in chain]
+    group = sections[0].group or profile.group_size
     buffers = tuple(dict.fromkeys(buffer for section in sections for buffer in section.buffers))
     sizes = tuple(_sizes(sections).values())
-    index = INT if all(map(_fits_int, sections)) else LONG
-    head, body = printer.kernel_text(sections, buffers, sizes, index, group, profile)
-    title = f"{first.title}_and_{len(sections) - 1}_more" if chained else first.title
+    items = group * sum(ceil_div(x[0].items, group) if len(x) == 1 else 1 for x in chains)
+    is_short = all(map(_fits_int, sections)) and (len(chains) == 1 or items < _LARGEST_INT)
+    index = INT if is_short else LONG
+    head, body = printer.kernel_text(chains, buffers, sizes, index, group, profile)
+    title = max(chains, key=lambda chain: hint(chain[0].effort))[0].title
+    title += f"_and_{len(sections) - 1}_more" * (len(sections) > 1)
     name = f"{title}_{hashlib.sha256((head + body).encode()).hexdigest()[:16]}"
     costliest = sorted(sections, key=lambda section: -hint(section.effort))
     return Kernel(
@@ -93,9 +116,9 @@ def assemble(sections: Sequence[Section], profile: Profile) -> Kernel:
         buffers,
         frozenset(buffer for section in sections for buffer in section.written),
         sizes,
-        group if chained else ceil_div(first.items, group) * group,
+        items,
         group,
         sum(section.effort for section in sections),
         tuple(dict.fromkeys(x for section in costliest for x in section.origins)),
-        tuple(sections),
+        tuple(map(tuple, chains)),
     )

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from anygpu.ir.dtypes import FLOAT32
 from anygpu.ir.symbolic import sizes
-from anygpu.ir.symbolic.sizes import Atom, Axis, Iteration, Size, by_position, never_negative, same
+from anygpu.ir.symbolic.sizes import (
+    Atom,
+    Axis,
+    Iteration,
+    Size,
+    by_position,
+    ceil_div,
+    never_negative,
+    same,
+)
 from anygpu.kernels.language.types import INDEX, Type, memory_type
 from anygpu.kernels.language.values import Call, Lanes, Name, Number, Operation, Position, Value
 from anygpu.kernels.profile import Profile
@@ -276,19 +285,29 @@ class Printer:
         return floored if atom.function == "%" else f"(({a} - {floored}) / {b})"
 
 
-def kernel_text(
-    sections: Sequence[Section],
-    buffers: Sequence[Buffer],
-    arguments: Sequence[Size],
-    index: Type,
+def local_arrays(sections: Iterable[Section]) -> dict[str, None]:
+    """Their declarations, which OpenCL wants in a kernel's outermost block."""
+    return dict.fromkeys(line for section in sections for line in section.body if _is_local(line))
+
+
+def _is_local(line: str) -> bool:
+    return line.startswith("__local ") and "=" not in line
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _chain_lines(
+    chain: Sequence[Section],
+    regions: Mapping[Buffer, int],
+    names: Mapping[str, str],
+    first_item: str,
     group: int,
     profile: Profile,
-) -> tuple[str, str]:
-    """What comes before a kernel's name, and what comes after it."""
-    regions = {buffer: k for k, buffer in enumerate(buffers)}
-    names = {str(size): f"size{k}" for k, size in enumerate(arguments)}
+) -> list[str]:
     lines: list[str] = []
-    for section in sections:
+    for section in chain:
         items = names.get(str(section.items), str(section.items))
         opening = [
             f"__global {'' if buffer in section.written else 'const '}{scalar} *const b{k} = "
@@ -297,18 +316,48 @@ def kernel_text(
             for scalar in [memory_type(buffer.dtype).scalar]
         ]
         opening += [f"const index n{k} = {names[str(x)]};" for k, x in enumerate(section.sizes)]
-        if len(sections) == 1:
-            opening.append("const index item = get_global_id(0);")
+        if len(chain) == 1:
+            opening.append(f"const index item = {first_item};")
             if not same(section.items % group, 0):
                 opening.append(f"if (item >= {items}) return;")
-            lines += [*opening, *section.body]
-            continue
+            return [*opening, *(line for line in section.body if not _is_local(line))]
         start = "get_local_id(0)" if profile.is_gpu else "0"
         opening.append(f"for (index item = {start}; item < {items}; item += {group}) {{")
-        inside = [*opening, *(f"  {line}" for line in section.body), "}"]
-        lines += [f"{{  // {section.title}", *(f"  {line}" for line in inside), "}"]
-        if profile.is_gpu and section is not sections[-1]:
+        inside = [*opening, *_indented(section.body), "}"]
+        lines += [f"{{  // {section.title}", *_indented(inside), "}"]
+        if profile.is_gpu and section is not chain[-1]:
             lines.append("barrier(CLK_GLOBAL_MEM_FENCE);")
+    return lines
+
+
+def kernel_text(
+    chains: Sequence[Sequence[Section]],
+    buffers: Sequence[Buffer],
+    arguments: Sequence[Size],
+    index: Type,
+    group: int,
+    profile: Profile,
+) -> tuple[str, str]:
+    """What comes before a kernel's name, and what comes after it. Each chain has work-groups of
+    its own."""
+    regions = {buffer: k for k, buffer in enumerate(buffers)}
+    names = {str(size): f"size{k}" for k, size in enumerate(arguments)}
+    sections = [section for chain in chains for section in chain]
+    lines = list(local_arrays(sections))
+    if len(chains) == 1:
+        lines += _chain_lines(sections, regions, names, "get_global_id(0)", group, profile)
+    else:  # a launch may come in pieces, whose groups each count from 0
+        lines.append(f"index work_group = get_global_offset(0) / {group} + get_group_id(0);")
+        first_item = f"work_group * {group} + get_local_id(0)"
+        for chain in chains:
+            items = chain[0].items if len(chain) == 1 else 1
+            count = str(ceil_div(items, group))
+            if not isinstance(items, int):
+                count = f"({names[str(items)]} + {group - 1}) / {group}"
+            inside = _chain_lines(chain, regions, names, first_item, group, profile)
+            lines.append(f"if (work_group < {count}) {{  // {chain[0].title}")
+            lines += [*_indented([*inside, "return;"]), "}", f"work_group -= {count};"]
+        del lines[-1]
 
     parameters = [f"__global char *region{k}, const ulong offset{k}" for k in regions.values()]
     parameters += [f"const long {name}" for name in names.values()]
@@ -316,7 +365,7 @@ def kernel_text(
     if not profile.is_gpu:  # the code is vectorised already: Intel's compiler must not try again
         attributes += f", vec_type_hint(float{profile.simd_width})"
     waves = ""
-    if lanes := sections[0].wave:
+    if lanes := max(section.wave for section in sections):
         waves = f" IN_WAVES_OF({lanes})"
         lines.insert(0, f"__local uint exchange[EXCHANGE_WORDS({lanes}, {group})];")
     signature, body = ",\n    ".join(parameters), "".join(f"  {x}\n" for x in lines)
