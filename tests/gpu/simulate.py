@@ -6,11 +6,13 @@ the name of the check. The words "race", "overrun" and "uninitialised" plant tha
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 import sys
 import threading
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 
@@ -18,11 +20,12 @@ from anygpu.compiler import chains
 from anygpu.compiler.program import compile_graph
 from anygpu.ir.symbolic.sizes import Scope
 from anygpu.kernels import kernel
-from anygpu.kernels.profile import PROFILES, plainer
+from anygpu.kernels.language import matrix_instructions
+from anygpu.kernels.profile import PROFILES, MatrixUnit, plainer
 from anygpu.runtime.device import Device
 from anygpu.runtime.devices import drivers, info
+from anygpu.runtime.selftest import runner
 from anygpu.runtime.selftest.checks import CHECKS
-from anygpu.runtime.selftest.runner import perform
 
 LIBRARY = "/usr/lib/oclgrind/liboclgrind-rt-icd.so"
 
@@ -47,10 +50,26 @@ def variants(name):
     """Profiles, each with the words of the checks that it is for."""
     if name == "plainer":
         return [(x, ["contraction", "reduce"]) for x in plainer(PROFILES["gfx803"])]
+    if name == "matrix":
+        without_emulation()
+        units = [replace(PROFILES["sm86"], matrix=unit) for unit in get_args(MatrixUnit)]
+        return [(x, ["contraction: float16", "transposed bfloat16"]) for x in units[1:]]
     if name == "tiles":
         forced = (replace(PROFILES["gfx803"], choices=Always(choice=x)) for x in LARGE_TILES)
         return [(x, ["contraction: ragged", "in vectors", "transposed vectors"]) for x in forced]
     return [(PROFILES[name], [""])]
+
+
+def without_emulation():
+    """The barriers in a matrix instruction's emulation would hide a race in the schedule. This
+    stand-in only reads its operands, so its results are wrong and just Oclgrind's reports count."""
+
+    def stand_in(name, unit, dtype, lanes, widths):
+        lanes = (f"{x}.s{k}" for x, width in zip("ab", widths, strict=False) for k in range(width))
+        return f"#define {name}(a, b, c, registers) (c + (float)({' ^ '.join(lanes)}))"
+
+    matrix_instructions.definition = stand_in
+    runner.difference = lambda *_: ""
 
 
 def plant(old, new):
@@ -106,12 +125,14 @@ def passes(check, device, done):
         return True
     done.add(key)
     print(f"== {device.profile.name}, {check.title}", file=sys.stderr, flush=True)
-    if (outcome := perform(check, device)).status == "failed":
+    if (outcome := runner.perform(check, device)).status == "failed":
         print(outcome.reason, file=sys.stderr, flush=True)
     return outcome.status != "failed"
 
 
 def main(names, *words):
+    if names == "matrix":  # following such values through the stand-in crashes Oclgrind 21.10
+        os.environ.pop("OCLGRIND_UNINITIALIZED", None)
     facts = info.describe(drivers.load([LIBRARY])[0].get_devices()[0], LIBRARY, 0)
     # As a GPU, it gets buffers of its own, whose initialisation Oclgrind can follow.
     device, done, results = Device(replace(facts, is_gpu=True), PROFILES["minimal"]), set(), []

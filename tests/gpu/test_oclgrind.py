@@ -27,6 +27,7 @@ def simulate(tmp_path):
         variables = {
             "OCLGRIND_DATA_RACES": "1",
             "OCLGRIND_UNINITIALIZED": "1",
+            "OCLGRIND_LOCAL_MEM_SIZE": "65536",  # emulated matrix instructions need some
             "OCLGRIND_BUILD_OPTIONS": "-w",
             "ANYGPU_CACHE_DIR": str(tmp_path),
         }
@@ -56,7 +57,9 @@ def test_the_other_profiles_have_no_fault(simulate, profile):
     assert len(assert_clean(simulate(profile))) >= len({check.family for check in CHECKS})
 
 
-@pytest.mark.parametrize("variant", ["tiles", pytest.param("plainer", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "variant", ["tiles", "matrix", pytest.param("plainer", marks=pytest.mark.slow)]
+)
 def test_the_other_schedules_have_no_fault(simulate, variant):
     assert len(assert_clean(simulate(variant))) >= 9
 

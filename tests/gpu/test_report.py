@@ -16,15 +16,17 @@ from anygpu.analysis.errors import AnalysisError
 from anygpu.cli.main import main
 from anygpu.compiler.program import compile_graph
 from anygpu.ir import compose
+from anygpu.ir.dtypes import BFLOAT16, FLOAT16
 from anygpu.kernels.profile import PROFILES
+from anygpu.kernels.schedules.gpu import tilings
 from anygpu.tensorflow.benchmark import models
 
 GCN = PROFILES["gfx803"]
 TOOLS = Path(__file__).parents[2] / "tools"
 
 
-def program(function, *shapes, profile=GCN):
-    arrays = [np.broadcast_to(np.float32(0), shape) for shape in shapes]
+def program(function, *shapes, profile=GCN, dtype=np.float32):
+    arrays = [np.broadcast_to(np.zeros((), dtype), shape) for shape in shapes]
     return compile_graph(graph_of(function, arrays), profile)
 
 
@@ -38,8 +40,11 @@ def target(request):
 
 
 def test_every_card_has_a_profile_a_target_and_figures():
-    assert {*offline.TARGETS} == {*estimate.CARDS} == {*PROFILES} - {"minimal"}
-    assert all(x.units == PROFILES[name].compute_units for name, x in estimate.CARDS.items())
+    targets = {x.like or name for name, x in estimate.CARDS.items()}
+    assert {*offline.TARGETS} == targets == {*PROFILES} - {"minimal"}
+    for name, card in estimate.CARDS.items():
+        assert card.like or estimate.profile_of(name) == PROFILES[name]
+        assert bool(card.matrix_lanes) == bool(estimate.profile_of(name).matrix)
 
 
 def test_a_large_product_meets_the_aims_and_a_planted_spill_shows(target):
@@ -55,6 +60,28 @@ def test_a_large_product_meets_the_aims_and_a_planted_spill_shows(target):
     source = kernel.source.replace("const float v1 = b0[", f"{hoard}const float v1 = kept[")
     assert offline.report(kernel, target).spills == 0
     assert offline.report(replace(kernel, source=source), target).spills >= 2000
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        *("sm86", "gfx1100", "dg2"),
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("sm75", "sm120", "gfx1030", "gfx1201")),
+    ],
+    indirect=True,
+)
+@pytest.mark.parametrize(
+    "dtype", [FLOAT16, pytest.param(BFLOAT16, marks=pytest.mark.slow)], ids=str
+)
+def test_the_real_instructions_for_halves_compile_and_meet_the_aims(target, dtype):
+    """An emulation would need more local memory, and have no multiply-add in the main loop."""
+    profile = PROFILES[target]
+    product = program(compose.matmul, (4096, 4096), (4096, 4096), profile=profile, dtype=dtype)
+    (found,) = estimate.figures(product, target)
+    assert list(found.shortfalls()) == []
+    assert estimate.matrix_share([found]) == profile.has_matrix_unit(dtype)
+    tiling, _ = tilings.choose(found.kernel.sections[0].tunable.work, profile)
+    assert found.report.local_bytes == tiling.local_bytes and found.report.multiply_add_share
 
 
 def every_eighth(x):

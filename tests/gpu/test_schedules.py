@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import random
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -55,7 +55,7 @@ def test_any_tiling_gives_any_product(device, seed):
     arrays = [*stored, whole(n)]
     tunable = kernels(layer, *arrays)[0].sections[0].tunable
     tiling = draw.choice(list(tilings.every(tunable.work, GCN)))
-    profile = replace(GCN, choices={tunable.key: (*astuple(tiling), draw.choice([0, 1, 3]))})
+    profile = replace(GCN, choices={tunable.key: (*tiling.shape, draw.choice([0, 1, 3]))})
     assert kernels(layer, *arrays, profile=profile)[0].group == tiling.group
     assert_same(computed(with_profile(device, profile), layer, *arrays), [a @ b + arrays[2]])
 
@@ -66,7 +66,7 @@ def test_a_vector_that_would_be_misaligned_is_not_used(device_as):
 
     a, b = whole(40, 36), whole(32, 44)
     source = kernels(shifted, a, b)[0].source
-    assert "float next_a0" in source and "float4 next_b0" in source
+    assert "float next_a =" in source and "float4 next_b =" in source
     assert_same(computed(device_as("gfx803"), shifted, a, b), [a[:, 2:34] @ b])
 
 

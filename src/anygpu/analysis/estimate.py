@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anygpu.analysis import offline, traffic
@@ -17,6 +17,7 @@ from anygpu.compiler import memory
 from anygpu.compiler.program import Program
 from anygpu.ir.symbolic.sizes import hint
 from anygpu.kernels.kernel import Kernel, Launches, Repeat
+from anygpu.kernels.profile import PROFILES, Profile
 
 
 class Card(NamedTuple):
@@ -25,6 +26,8 @@ class Card(NamedTuple):
     lanes: int  # multiply-adds in a cycle
     hertz: float  # boosted
     bandwidth: float  # bytes in a second
+    matrix_lanes: int = 0  # multiply-adds of float16 into float32 in a cycle, on matrix units
+    like: str = ""  # its profile and compiler, if it has none of its own
 
 
 CARDS = {
@@ -33,15 +36,16 @@ CARDS = {
     "gfx1010": Card("RX 5700", 36, 2304, 1725e6, 448e9),
     "gfx1030": Card("RX 6800 XT", 72, 4608, 2250e6, 512e9),
     # The next two can double their lanes by issuing instructions in pairs, which is left out.
-    "gfx1100": Card("RX 7900 XTX", 96, 6144, 2500e6, 960e9),
-    "gfx1201": Card("RX 9070 XT", 64, 4096, 2970e6, 640e9),
+    "gfx1100": Card("RX 7900 XTX", 96, 6144, 2500e6, 960e9, 24576),
+    "gfx1201": Card("RX 9070 XT", 64, 4096, 2970e6, 640e9, 32768),
     "sm61": Card("GTX 1050", 5, 640, 1455e6, 112e9),
-    "sm75": Card("RTX 2060", 30, 1920, 1680e6, 336e9),
-    "sm86": Card("RTX 3060", 28, 3584, 1777e6, 360e9),
-    "sm120": Card("RTX 5070", 48, 6144, 2512e6, 672e9),
+    "sm75": Card("RTX 2060", 30, 1920, 1680e6, 336e9, 7680),
+    "sm86": Card("RTX 3060", 28, 3584, 1777e6, 360e9, 7168),
+    "sm120": Card("RTX 5070", 48, 6144, 2512e6, 672e9, 12288),
     "gen9": Card("HD 620", 3, 192, 1050e6, 34e9),
     "gen12": Card("Iris Xe", 6, 768, 1300e6, 68e9),
-    "dg2": Card("Arc A770", 32, 4096, 2100e6, 560e9),
+    "dg2": Card("Arc A770", 32, 4096, 2100e6, 560e9, 32768),
+    "rtx3090": Card("RTX 3090", 82, 10496, 1695e6, 936e9, 20992, like="sm86"),
 }
 LAUNCH_SECONDS = 10e-6
 _LATENCY_SECONDS = 0.4e-6  # of a load that the next iteration waits for
@@ -52,6 +56,11 @@ _BLOCK_BYTES = 256 << 20
 LARGE_PRODUCT = 1 << 27  # multiply-adds
 LARGE_TRAFFIC = 1 << 20  # bytes
 _LEAST_SHARE, _LEAST_WAVES, _LEAST_COALESCING, _LEAST_FILL = 0.7, 2, 0.75, 0.75
+
+
+def profile_of(target: str) -> Profile:
+    card = CARDS[target]
+    return replace(PROFILES[card.like or target], compute_units=card.units)
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,10 @@ class Figures:
         return sum(hint(step.multiply_adds) for step in self.kernel.sections)
 
     @property
+    def matrix_multiply_adds(self) -> int:
+        return sum(hint(x.multiply_adds) for x in self.kernel.sections if x.on_matrix_unit)
+
+    @property
     def fill(self) -> float:
         """The share of the compute units' rounds in which they have a work-group."""
         groups, units = hint(self.kernel.items) // self.kernel.group, self._units
@@ -83,9 +96,11 @@ class Figures:
         """The seconds that each limit demands for a launch."""
         card, instructions = CARDS[self.target], _INDEXING * float(hint(self.kernel.effort))
         if self.multiply_adds:
-            instructions = self.multiply_adds / (self.report.multiply_add_share or _LEAST_SHARE)
+            issued = sum(hint(x.multiply_adds) / x.per_instruction for x in self.kernel.sections)
+            instructions = issued / (self.report.multiply_add_share or _LEAST_SHARE)
+        cycles = instructions / card.lanes + self.matrix_multiply_adds / max(card.matrix_lanes, 1)
         return {
-            "arithmetic": instructions / (card.lanes * card.hertz * _ATTAINED * self.fill),
+            "arithmetic": cycles / (card.hertz * _ATTAINED * self.fill),
             "memory": self.traffic.moved / (card.bandwidth * _ATTAINED * self.traffic.coalescing),
             "latency": self.traffic.iterations * _LATENCY_SECONDS,
         }
@@ -101,7 +116,8 @@ class Figures:
         if report.spills:
             yield f"spills {report.spills} words"
         if is_large and self.target.startswith("gfx"):
-            if (share := report.multiply_add_share or 0) < _LEAST_SHARE:
+            share = report.multiply_add_share or 0
+            if share < _LEAST_SHARE and not self.matrix_multiply_adds:
                 yield f"has {share:.0%} multiply-adds"
             if report.waves < _LEAST_WAVES:
                 yield f"has {report.waves} wave"
@@ -123,7 +139,8 @@ def _counted(launches: Launches, times: int = 1) -> Iterator[tuple[Kernel, int]]
 
 def figures(program: Program, target: str) -> list[Figures]:
     """Kernels with the same code and sizes have one entry."""
-    reports, counts = offline.reports(program.kernels, target), Counter[object]()
+    reports = offline.reports(program.kernels, CARDS[target].like or target)
+    counts = Counter[object]()
     kernels: dict[object, Kernel] = {}
     for kernel, times in _counted(program.launches):
         key = (kernel.name, *map(str, kernel.sizes), *(hint(x.nbytes) for x in kernel.buffers))
@@ -152,6 +169,12 @@ def totals(program: Program, found: list[Figures]) -> dict[str, int]:
         "spills": sum(x.report.spills for x in found),
         "shortfalls": sum(len(list(x.shortfalls())) for x in found),
     }
+
+
+def matrix_share(found: list[Figures]) -> float:
+    """Of the multiply-adds in tiles, those on matrix units."""
+    every = sum(x.launches * x.multiply_adds for x in found)
+    return sum(x.launches * x.matrix_multiply_adds for x in found) / max(every, 1)
 
 
 def parts(found: list[Figures]) -> dict[str, float]:

@@ -105,6 +105,7 @@ def _options(target: str) -> list[str]:
     profile = PROFILES[target]
     shuffle = "amd" if target in _AMD else "ptx" if target in _NVIDIA else "intel"
     instructions = [f"shuffle_{shuffle}", *filter(None, [profile.matrix])]
+    instructions += ["dot2"] * profile.dot2 + ["tf32"] * (profile.matrix == "mma80")
     return [*build_options(instructions, profile.simd_width), "-cl-denorms-are-zero"]
 
 
@@ -215,7 +216,7 @@ def _for_nvidia(tools: Sequence[str], target: str, kernels: Sequence[Kernel]) ->
         by_registers = 65536 // (-(-registers // 8) * 256 * warps)
         by_local = limits.local_bytes // max(local, 1)
         groups = min(limits.groups, limits.warps // warps, by_registers, by_local)
-        share = _share_between_jumps(codes[kernel.name], r"(fma|mad)\.\S*f32", r"\t[a-z@]")
+        share = _share_between_jumps(codes[kernel.name], r"(fma|mad|mma)\.\S*f32", r"\t[a-z@]")
         spills = _number(r"(\d+) bytes stack frame", note) // 4
         return Report(registers, spills, local, groups * warps / 4, share)
 
@@ -247,7 +248,7 @@ def _for_intel(tools: Sequence[str], unit: _Subslice, kernels: Sequence[Kernel])
         private = sum(int(size) * (lanes if is_each else 1) for size, is_each in spaces)
         spills = max(spilled, -(-private // (4 * lanes)))
         instruction = r".*(\(\d+\|M|\bjmpi\b)"  # all others name their lanes
-        share = _share_between_jumps(codes.get(kernel.name, ""), r"\bmad \(", instruction)
+        share = _share_between_jumps(codes.get(kernel.name, ""), r"\b(mad|dpas\S*) \(", instruction)
         return Report(1024 // lanes, spills, local, groups * threads / unit.execution_units, share)
 
     return [read(x, notes[x.name]) for x in kernels]
@@ -272,7 +273,8 @@ def multiply_add_share(assembly: str) -> float | None:
             current = loops.setdefault(member[1] or label, [])
         elif current is not None and re.match(r"\t[a-z]", line):
             current += line.split("::")  # since RDNA 3, two can be issued as one
-    return _share(loops.values(), re.compile(r"v_(dual_)?(mac|mad|fma|fmac)_(mix_)?f32").search)
+    multiply_add = re.compile(r"v_(dual_)?(mac|mad|fma|fmac|wmma|dot2c?)_(mix_)?f32")
+    return _share(loops.values(), multiply_add.search)
 
 
 def _share_between_jumps(assembly: str, multiply_add: str, instruction: str) -> float | None:

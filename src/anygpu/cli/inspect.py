@@ -9,14 +9,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from anygpu.analysis import cases, estimate, offline
+from anygpu.analysis import cases, estimate
 from anygpu.cli.common import print_table
 from anygpu.cli.step import read
 from anygpu.cli.summary import declare_json
 from anygpu.compiler.program import compile_graph
 from anygpu.ir.graph import Graph
 from anygpu.kernels.kernel import program_source
-from anygpu.kernels.profile import PROFILES
 from anygpu.messages import counted, size_text, time_text
 from anygpu.runtime.execution.step_file import SUFFIX
 from anygpu.tensorflow.benchmark import models, tracing
@@ -29,7 +28,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         help=f"saved steps, models ({', '.join(models.MODELS)}), "
         "or the benchmark's cases whose names hold one of these",
     )
-    parser.add_argument("--target", choices=(*offline.TARGETS, "all"), default="gfx803")
+    parser.add_argument("--target", choices=(*estimate.CARDS, "all"), default="gfx803")
     parser.add_argument("--brief", action="store_true", help="leave out the table of kernels")
     parser.add_argument("--source", action="store_true", help="print the OpenCL C too")
     declare_json(parser)
@@ -46,7 +45,7 @@ def _graphs(words: Sequence[str]) -> dict[str, Graph]:
 
 
 def _result(name: str, graph: Graph, target: str, with_source: bool) -> dict[str, Any]:
-    program = compile_graph(graph, PROFILES[target])
+    program = compile_graph(graph, estimate.profile_of(target))
     found = sorted(estimate.figures(program, target), key=lambda x: -x.seconds)
     kernels = [
         {"name": x.kernel.name, "launches": x.launches, **asdict(x.report)}
@@ -57,6 +56,7 @@ def _result(name: str, graph: Graph, target: str, with_source: bool) -> dict[str
         for x in found
     ]
     head = {"name": name, "target": target, **estimate.totals(program, found)}
+    head["matrix_share"] = estimate.matrix_share(found)
     return head | {"estimated_seconds": estimate.parts(found), "kernels": kernels}
 
 
@@ -86,7 +86,8 @@ def _print(result: dict[str, Any], is_brief: bool) -> None:
             print(f"  {x['name']} {shortfall}")
     print(
         f"  {counted(result['launches'], 'launch')}, {size_text(result['bytes_moved'])} moved, "
-        f"{size_text(result['peak_memory'])} of memory\n"
+        f"{size_text(result['peak_memory'])} of memory, "
+        f"{result['matrix_share']:.0%} of the multiply-adds on matrix units\n"
         f"  Estimate for the {estimate.CARDS[result['target']].name}: "
         f"{time_text(sum(parts.values()))} "
         f"({', '.join(f'{name} {time_text(seconds)}' for name, seconds in parts.items())})\n",
@@ -97,7 +98,7 @@ def _print(result: dict[str, Any], is_brief: bool) -> None:
 def run(options: argparse.Namespace) -> int:
     results = []
     for name, graph in _graphs(options.words).items():
-        for target in offline.TARGETS if options.target == "all" else [options.target]:
+        for target in estimate.CARDS if options.target == "all" else [options.target]:
             results.append(_result(name, graph, target, options.source))
             if not options.json:
                 _print(results[-1], options.brief)

@@ -27,6 +27,7 @@ class Profile:
     fp64: bool = True
     subgroups: bool = False  # whether the work-items of a wave can shuffle
     matrix: MatrixUnit | None = None
+    dot2: bool = False  # whether one instruction adds two products of float16 to a float32
     tf32: bool = False  # whether products may round float32 operands to 10 bits of fraction
     balance: int = 12  # float32 multiply-adds in the time that memory takes for a byte
     is_plain: bool = False  # no tiles and no fused loops
@@ -58,7 +59,7 @@ PROFILES = {
         _GCN,  # RX 580
         replace(_GCN, name="gfx900", compute_units=64),  # Vega 64
         replace(_RDNA, name="gfx1010", compute_units=36, balance=9),  # RX 5700
-        replace(_RDNA, name="gfx1030", compute_units=72, balance=20),  # RX 6800 XT
+        replace(_RDNA, name="gfx1030", compute_units=72, balance=20, dot2=True),  # RX 6800 XT
         # RX 7900 XTX
         replace(_RDNA, name="gfx1100", compute_units=96, balance=16, matrix="wmma11"),
         replace(_RDNA, name="gfx1201", compute_units=64, balance=19, matrix="wmma12"),  # RX 9070 XT

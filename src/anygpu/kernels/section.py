@@ -56,5 +56,10 @@ class Section:
     origins: tuple[int, ...] = ()  # see `ir.origins`; the one that costs most comes first
     accesses: tuple[Access, ...] = ()  # those that go through `Builder.address`
     multiply_adds: Size = 0  # in a GPU's tiles, with those that lie past an edge
+    per_instruction: int = 1  # how many of those one instruction does for a work-item
     tunable: Tunable | None = None
     wave: int = 0  # the lanes of its waves, if it uses them
+
+    @property
+    def on_matrix_unit(self) -> bool:
+        return self.per_instruction > 2

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 from anygpu.ir.symbolic.positions import ravel
 from anygpu.ir.symbolic.sizes import Axis, Size, as_factor, ceil_div, hint, product
@@ -13,7 +13,6 @@ from anygpu.kernels.schedules import reduce
 from anygpu.kernels.schedules.cpu import contract as contract_cpu
 from anygpu.kernels.schedules.gpu import contract as contract_gpu
 from anygpu.kernels.schedules.gpu import tilings
-from anygpu.kernels.schedules.gpu.tilings import Tiling
 from anygpu.kernels.section import Section, Tunable
 from anygpu.kernels.work import Apply, Buffer, Contraction, Reduction, Store, Total, load
 
@@ -40,7 +39,7 @@ def _key(work: Contraction, sections: Sequence[Section]) -> str:
 
 
 def with_choice(work: Contraction, title: str, profile: Profile, choice: Choice) -> list[Section]:
-    """A GPU's choice is a tiling's fields, then the parts of k, or 0 for the default's parts.
+    """A GPU's choice is a tiling's shape, then the parts of k, or 0 for the default's parts.
     A CPU's is the bytes of cache to block for, and the number of shares. The default is empty."""
     if not profile.is_gpu:
         if choice:
@@ -52,7 +51,7 @@ def with_choice(work: Contraction, title: str, profile: Profile, choice: Choice)
         return [first, *reduce.schedule(finish, title, profile)]
     tiling, length = tilings.choose(work, profile)
     if choice:
-        tiling, parts = Tiling(*choice[:-1]), choice[-1]
+        tiling, parts = tiling.reshaped(choice[:-1]), choice[-1]
         if parts:
             length = tilings.part_length(work.k.extent, parts) if parts > 1 else None
     if length is None:
@@ -90,7 +89,7 @@ def candidates(work: Contraction, profile: Profile) -> list[Choice]:
     for tiling in tilings.every(work, profile):
         for parts in {usual, *tilings.splits(work, tiling, profile)}:
             if (tiling, parts) != (default, usual):
-                choice = (*astuple(tiling), 0 if parts == usual else parts)
+                choice = (*tiling.shape, 0 if parts == usual else parts)
                 costs[choice] = tilings.cost(work, tiling, parts, profile)
     # The model cannot tell depths apart, so each block shape is tried before any comes again.
     ranks: dict[Choice, int] = {}

@@ -212,5 +212,6 @@ def profile_for(info: DeviceInfo, forced: str | None = None) -> Profile:
         fp16="cl_khr_fp16" in extensions,
         fp64=fp64,
         matrix=next((unit for unit in get_args(MatrixUnit) if unit in passed), None),
+        dot2="dot2" in passed,
         subgroups=any(name.startswith("shuffle") for name in passed),
     )

@@ -188,8 +188,12 @@ def _products() -> Iterator[Check]:
     yield Check(family, "few rows", plain, _floats((3, 18), (18, 83)))
     yield Check(family, "few columns", plain, _floats((83, 18), (18, 5)))
     yield Check(family, "symbolic sizes", plain, _floats((35, 21), (21, 37)), is_symbolic=True)
-    for dtype in (FLOAT16, FLOAT64):
-        yield Check(family, dtype.name, plain, _floats((20, 12), (12, 36), dtype=dtype))
+    yield Check(family, "float64", plain, _floats((20, 12), (12, 36), dtype=FLOAT64))
+    for name, function, inputs in (  # a matrix unit need not round its sums as IEEE 754 does
+        ("float16", plain, _floats((20, 40), (40, 24), dtype=FLOAT16)),
+        ("transposed bfloat16", turned, _floats((1, 19, 24), (1, 21, 19), dtype=BFLOAT16)),
+    ):
+        yield Check(family, name, function, inputs, 2**-16)
     yield Check(family, "long sums", plain, _floats((19, 2051), (2051, 23)), is_small=False)
     yield Check(family, "large", layer, _floats((1301, 72), (72, 1412), (1412,)), is_small=False)
     yield Check(

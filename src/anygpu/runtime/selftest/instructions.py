@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from anygpu.compiler.program import compile_graph
 from anygpu.ir import compose, evaluate
-from anygpu.ir.dtypes import FLOAT32, INT32, Array
+from anygpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, Array
 from anygpu.ir.graph import Graph
 from anygpu.ir.symbolic.sizes import Scope
 from anygpu.kernels.kernel import assemble
@@ -20,6 +23,8 @@ from anygpu.runtime.devices.info import DeviceInfo
 from anygpu.runtime.execution.standalone import run
 from anygpu.runtime.measuring.timing import loaded_kernels
 from anygpu.runtime.selftest.comparison import difference
+
+_DPAS = "cl_intel_subgroup_matrix_multiply_accumulate"
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,40 @@ def _shuffle(name: str, suits: Callable[[DeviceInfo], bool]) -> Instruction:
     return Instruction(f"shuffle_{name}", "shuffle", suits, _probe_shuffles)
 
 
+def _probe_products(device: Device) -> None:
+    """Each type and layout, in whole tiles and at an edge. Sums in 16 bits would miss the
+    tolerance. Small gradients need float16's denormals, and loss scaling needs its infinities."""
+    profile, random = device.profile, np.random.default_rng(0)
+    dtypes = [FLOAT16, *[BFLOAT16] * profile.has_matrix_unit(BFLOAT16)]
+    for dtype, is_turned in itertools.product(dtypes, (False, True)):
+        m, k, n = (72, 40, 152) if is_turned else (256, 64, 128)
+        a, b = random.standard_normal((m, k)), random.standard_normal((k, n))
+        if is_turned:
+            a *= 2.0**-17
+            a[1, 2], b[3, 4] = np.inf, np.nan
+        arrays = [np.ascontiguousarray(x.T if is_turned else x).astype(dtype) for x in (a, b)]
+        x, y = (compose.parameter(f"x{i}", z.shape, dtype) for i, z in enumerate(arrays))
+        left, right = (z.transpose([1, 0] if is_turned else [0, 1]).widened() for z in (x, y))
+        graph = Graph((x.node, y.node), (compose.matmul(left, right).node,))
+        if compile_graph(graph, profile).kernels[0].sections[0].per_instruction == 1:
+            raise DeviceError("no schedule can use it there")
+        with np.errstate(invalid="ignore"):
+            require_agreement(device, graph, arrays, 2**-17)
+
+
+def _product(name: str, architectures: str, also: Callable[[DeviceInfo], bool]) -> Instruction:
+    def suits(info: DeviceInfo) -> bool:
+        is_known = re.fullmatch(architectures, info.architecture.name)
+        return bool(is_known) and not info.is_mesa and also(info)
+
+    return Instruction(name, "product", suits, _probe_products)
+
+
+def _has_tensor_cores(info: DeviceInfo) -> bool:
+    """Turing's small chips have none, and run the instruction slowly."""
+    return not re.search(r"GTX|MX\d|\bT([456]\d0|[12]\d00)\b", info.name)
+
+
 def _has(extension: str) -> Callable[[DeviceInfo], bool]:
     return lambda info: extension in info.extensions.split()
 
@@ -80,4 +119,11 @@ INSTRUCTIONS = (
     _shuffle("intel", _has("cl_intel_required_subgroup_size")),
     _shuffle("cl3", _has("cl_khr_subgroup_shuffle")),
     _shuffle("cl2", _has("cl_khr_subgroup_shuffle")),
+    _product("mma80", r"sm([89]\d|\d{3})", bool),
+    _product("mma75", r"sm(7[5-9]|[89]\d|\d{3})", _has_tensor_cores),
+    _product("wmma12", r"gfx12..", bool),
+    _product("wmma11", r"gfx11..", bool),
+    _product("dot2", r"gfx(90[68a]|9[45].|101[12]|103.|1[12]..)", bool),
+    _product("dpas8", r"dg2|Xe-LPG", _has(_DPAS)),
+    _product("dpas16", r"Xe-HPC|Xe[23].*", _has(_DPAS)),
 )

@@ -1,0 +1,164 @@
+"""An operand's way from global memory, through registers, to its slab in local memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anygpu.ir.dtypes import HALVES
+from anygpu.ir.symbolic.sizes import Axis, Size, least
+from anygpu.kernels.language import (
+    UINT,
+    Builder,
+    Condition,
+    Pointer,
+    Value,
+    Variable,
+    functions,
+    index,
+    memory_type,
+    register_type,
+    select,
+    vector,
+)
+from anygpu.kernels.language.matrix import as_tf32, as_words, from_words, run_width
+from anygpu.kernels.schedules.gpu.packed import Packed, packs
+from anygpu.kernels.schedules.gpu.tilings import Tiling
+from anygpu.kernels.schedules.shared.emit import Emitter
+from anygpu.kernels.schedules.shared.halves import bits_of, common_half
+from anygpu.kernels.work import Element, runs_along
+
+_SEGMENT = 64  # bytes that neighbouring work-items load, at the least
+
+
+class _Patch(NamedTuple):
+    exists: Condition
+    line: Size  # its first
+    depth: Size
+    fetched: list[Variable]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tile's `span` lines of a matrix, from `origin` on. They lie along `axis`."""
+
+    element: Element
+    axis: Axis
+    k: Axis
+    origin: Size
+    span: int
+
+    @property
+    def is_along_k(self) -> bool:
+        return runs_along(self.element, self.k) > runs_along(self.element, self.axis)
+
+
+class Slab:
+    """Local memory holds words, and a word holds `tiling.pack` neighbours along k.
+
+    A work-item moves patches: a vector along k, or one word from each of a vector's lines.
+    """
+
+    def __init__(
+        self, kernel: Builder, name: str, operand: Operand, tiling: Tiling, slot: Size
+    ) -> None:
+        self.kernel, self.operand, self.tiling = kernel, operand, tiling
+        dtype, pack, group = tiling.arithmetic.dtype, tiling.pack, tiling.group
+        # Halves are fetched as their bits, since converting them would wait for the load.
+        self.half = dtype if dtype in HALVES else common_half(operand.element)
+        element = operand.element if self.half is None else bits_of(operand.element, self.half)
+        assert element is not None
+        self.element, self.along_k = element, operand.is_along_k
+        inner, room = (operand.k, tiling.depth) if self.along_k else (operand.axis, operand.span)
+        widths = (x for x in ((4,) if self.half is None else (8, 4, 2)) if room % x == 0)
+        self.width = next((x for x in widths if packs(inner, (), element, width=x)), 1)
+        self.deep = max(self.width, pack) if self.along_k else pack  # of a patch
+        if self.along_k:
+            runs, run = operand.span, tiling.depth // self.deep
+            side_by_side = run
+        else:
+            runs, run = tiling.depth // pack, operand.span // self.width
+            # A work-item keeps to few values of k: finding one in a convolution takes divisions.
+            most = max(group // runs, 8)
+            if tiling.arithmetic.instruction:  # more lines at once would share a bank
+                most = _SEGMENT // (element.dtype.itemsize * self.width)
+            side_by_side = max(x for x in range(1, most + 1) if run % x == 0)
+        self.patches: list[_Patch] = []
+        type_ = UINT.wide(max(self.width // 2, 1))
+        if self.half is None:
+            type_ = register_type(dtype, self.width)
+        loads = self.deep // self.width if self.along_k else pack
+        for first in range(0, runs * run, group):
+            number = slot + first
+            outer, place = number // side_by_side, number % side_by_side
+            if side_by_side < run:
+                outer, place = outer % runs, outer // runs * side_by_side + place
+            self.patches.append(
+                _Patch(
+                    first + group <= runs * run or index(number) < runs * run,
+                    outer if self.along_k else place * self.width,
+                    place * self.deep if self.along_k else outer * pack,
+                    [kernel.variable(name, type_, 0) for _ in range(loads)],
+                )
+            )
+
+    def fetch(self, front: Size, count: Size | None = None) -> None:
+        """Positions past an edge read the last element. From `count` on, k gives zeros."""
+        for patch in self.patches:
+            for number, fetched in enumerate(patch.fetched):
+                with self.kernel.when(patch.exists):
+                    depth = patch.depth + number
+                    value = self._loaded(patch.line, front, depth, count)
+                    if self.half is not None:
+                        value = value.cast(UINT) if self.width == 1 else as_words(value)
+                    fetched.set(value if count is None else select(index(depth) < count, value, 0))
+
+    def _loaded(self, line: Size, front: Size, depth: Size, count: Size | None) -> Value:
+        kernel, operand, width = self.kernel, self.operand, self.width
+        filled, line = self.tiling.depth if count is None else count, operand.origin + line
+        if self.along_k:
+            kernel.define(operand.axis, least(line, operand.axis.extent - 1))
+            inner, at = operand.k, front // width + least(depth // width, filled // width - 1)
+        else:
+            kernel.define(operand.k, front + least(depth, filled - 1))
+            inner, at = operand.axis, least(line // width, operand.axis.extent // width - 1)
+        if width > 1:
+            return Packed(kernel, inner, at, width=width).value(self.element)
+        kernel.define(inner, at)
+        return Emitter(kernel).value(self.element)
+
+    def place(self, words: Pointer, offset: Callable[[Size, Size], Size]) -> None:
+        """`offset` takes a line and a word."""
+        for patch in self.patches:
+            values, word = self._words(patch.fetched), patch.depth // self.tiling.pack
+            offsets = [
+                offset(patch.line, word + k) if self.along_k else offset(patch.line + k, word)
+                for k in range(len(values))
+            ]
+            width = run_width(offsets)
+            with self.kernel.when(patch.exists):
+                for k in range(0, len(values), width):
+                    words.as_vectors(width)[offsets[k] // width] = vector(values[k : k + width])
+
+    def _words(self, fetched: Sequence[Value]) -> list[Value]:
+        if self.tiling.pack == 1:
+            (loaded,) = fetched
+            if self.half is not None:
+                bits = (
+                    loaded.cast(memory_type(self.half)) if self.width == 1 else from_words(loaded)
+                )
+                loaded = self.kernel.let(functions.from_memory(bits, self.half))
+            return [as_tf32(x) if self.tiling.matrix else x for x in _lanes(loaded)]
+        if len(fetched) == 1:
+            return _lanes(fetched[0])
+        a, b = fetched
+        if self.width == 1:
+            return [a | b << 16]
+        # In whole vectors: Oclgrind's LLVM 14 makes an undefined value of the same lane by lane.
+        even, odd = map(self.kernel.let, (a & 0xFFFF | b << 16, a >> 16 | b & 0xFFFF0000))
+        return [x for pair in zip(_lanes(even), _lanes(odd), strict=True) for x in pair]
+
+
+def _lanes(value: Value) -> list[Value]:
+    return [value.lane(k) for k in range(value.type.width)]
