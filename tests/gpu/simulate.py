@@ -84,7 +84,8 @@ def plant(old, new):
 
 def without_freezes(builder):
     """Oclgrind 21.10 computes rubbish for LLVM's `freeze`, which optimised divisions bring.
-    Unoptimised code takes it twenty times as long, so each becomes a cast that does nothing."""
+    Unoptimised code takes it twenty times as long, so each becomes a cast that does nothing.
+    It also crashes on a `shufflevector` with unused lanes, so those take lane 0."""
     compile_, build, lock = builder._compile, builder._build, threading.Lock()
 
     def through(tool, data):
@@ -94,6 +95,7 @@ def without_freezes(builder):
         (binary,) = compile_(source).native.get_info(drivers.opencl().program_info.BINARIES)
         text = through("llvm-dis-14", bytes(binary))
         text = re.sub(rb"= freeze (.+?) (%[\w.]+)", rb"= bitcast \1 \2 to \1", text)
+        text = re.sub(rb"shufflevector .*", lambda x: x[0].replace(b"i32 undef", b"i32 0"), text)
         return compile_([builder._handle], [through("llvm-as-14", text)])
 
     def alone(kernels):  # two builds at once crash it

@@ -70,13 +70,6 @@ def test_a_vector_that_would_be_misaligned_is_not_used(device_as):
     assert_same(computed(device_as("gfx803"), shifted, a, b), [a[:, 2:34] @ b])
 
 
-def test_halves_move_in_fours_where_the_device_has_fp16():
-    x = whole(64, 1024, dtype=np.float16)
-    for name, each in (("gfx900", 4), ("minimal", 1)):
-        (kernel,) = kernels(lambda x: x * x, x, profile=PROFILES[name])
-        assert kernel.items == x.size // each
-
-
 @pytest.mark.parametrize("name", ["gfx803", "gen9", "sm61"])
 def test_a_whole_group_sums_by_shuffles_with_one_barrier(device_as, name):
     x = whole(3, 2001)

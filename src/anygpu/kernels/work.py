@@ -322,13 +322,13 @@ def _continues(offset: Size, outer: Axis, inner: Axis) -> bool:
     return long is not None and short is not None and same(long, short * inner.extent)
 
 
-def _changes_between_calls(size: Size) -> bool:
+def changes_between_calls(size: Size) -> bool:
     return any(isinstance(atom, Symbol) and atom.scope.sizes_change for atom in leaves(size))
 
 
 def looks_within(size: Size, limit: int) -> bool:
     """`size <= limit` for the example. A size that keeps changing gets room to grow."""
-    return hint(size) * (_HEADROOM if _changes_between_calls(size) else 1) <= limit
+    return hint(size) * (_HEADROOM if changes_between_calls(size) else 1) <= limit
 
 
 def roughly_within(size: Size, limit: int, slack: int = 4) -> bool:
@@ -340,4 +340,4 @@ def roughly_within(size: Size, limit: int, slack: int = 4) -> bool:
     """
     if looks_within(size, limit):
         return size <= limit * slack
-    return not _changes_between_calls(size) and not size > limit // slack
+    return not changes_between_calls(size) and not size > limit // slack

@@ -109,6 +109,7 @@ def test_a_random_symbolic_graph_is_right_wherever_its_guards_hold(device_as, se
     graph = random_graph(seed, [scope.symbol(size) for size in example])
     executable = standalone.build(device, graph, scope)
     others = [[max(size + choose.randint(-4, 9), 1) for size in example] for _ in range(8)]
+    others.append([size + 8 for size in example])  # as aligned as the example
     served = [sizes for sizes in others if executable.sizes(sizes)]
     assert served
     for sizes in (example, *served):

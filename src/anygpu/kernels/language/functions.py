@@ -32,6 +32,7 @@ _VECTOR_FORMS = {  # each with the helpers that it calls
     "erfc": ["exp_parts", "vector_exp", "erfc_of_positive"],
     "log": [],
 }
+TUNED_FOR_VECTORS = frozenset({*_VECTOR_FORMS, "sin", "cos", "tan"})  # each of one float
 _ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*"}
 _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
@@ -57,6 +58,11 @@ def to_memory(x: Value, dtype: DType) -> Value:
     return (x & 1).convert(memory_type(dtype)) if dtype == BOOL else x
 
 
+def as_stored(x: Value, dtype: DType) -> Value:
+    """What loading it would give, after a store."""
+    return from_memory(to_memory(x, dtype), dtype)
+
+
 def bitcast(x: Value, source: DType, target: DType) -> Value:
     return from_memory(to_memory(x, source).reinterpret(memory_type(target)), target)
 
@@ -69,7 +75,7 @@ def cast(x: Value, source: DType, target: DType) -> Value:
     elif source in FLOATS and target in INTEGERS and target.itemsize < 4:
         x = x.convert(INT)  # wraps around, as the CPU's casts do
     x = x.convert(register_type(target))
-    return from_memory(to_memory(x, target), target) if target in HALVES else x
+    return as_stored(x, target) if target in HALVES else x
 
 
 def apply(name: str, operands: Sequence[Value], dtype: DType) -> Value:

@@ -32,7 +32,9 @@ PRELUDE = """\
 #ifdef MESA
 // Mesa 22.3 wrongly compares a widened int with a constant. Adding a 0 that it cannot see stops it.
 #define convert_long(x) (convert_long(x) + (long)(get_work_dim() - 1))
+#define convert_long2(x) (convert_long2(x) + (long)(get_work_dim() - 1))
 #define convert_long4(x) (convert_long4(x) + (long)(get_work_dim() - 1))
+#define convert_long8(x) (convert_long8(x) + (long)(get_work_dim() - 1))
 #endif
 #ifdef __clang__
 #define ROLLED _Pragma("clang loop vectorize(disable) unroll(disable)")

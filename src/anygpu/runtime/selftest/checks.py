@@ -117,14 +117,15 @@ def _maps() -> Iterator[Check]:
     yield Check("map", "functions", _functions, _floats((67,)), 1e-5)
     for dtype in (FLOAT16, BFLOAT16, FLOAT64, INT64, UINT8):
         yield Check("map", dtype.name, mixed, (Input((9, 36), dtype, (0, 9)),) * 2)
-    tiny = Input((9, 36), bounds=(-4096, 4097)), Input((9, 36), UINT16, (1, 1024))
+    tiny = Input((29, 40), bounds=(-4096, 4097)), Input((29, 40), UINT16, (1, 1024))
     yield Check("map", "float16 denormals", _tiny_halves, tiny)
     yield Check("map", "random bits", _random_bits, (Input((37,), UINT64, (0, 2**40)),))
     yield Check("map", "widened integers", _widened, (Input((37,), INT32, (-9, 9)),))
     yield Check("map", "chained steps", _chain, _floats((5, 7), (9,)))
     yield Check("map", "transpose", lambda x: [x.transpose([0, 2, 1]) + 1], _floats((2, 67, 45)))
     yield Check("map", "transpose in squares", _crossed, _floats((2, 131, 127), (127, 131)))
-    yield Check("map", "packed float16", mixed, (Input((9, 36), FLOAT16), Input((9, 1), FLOAT16)))
+    yield Check("map", "packed float16", mixed, _floats((29, 40), (29, 1), dtype=FLOAT16))
+    yield Check("map", "packed", mixed, _floats((29, 36), (36,)), is_symbolic=True)
     yield Check(
         "map",
         "gather and pad",
@@ -141,6 +142,8 @@ def _reductions() -> Iterator[Check]:
     yield Check("reduce", "rows", totals(1), _floats((11, 131)))
     yield Check("reduce", "symbolic rows", totals(1), _floats((5, 67)), is_symbolic=True)
     yield Check("reduce", "long rows", totals(1), _floats((2, 2053)))
+    yield Check("reduce", "packed rows", totals(1), _floats((11, 132)))
+    yield Check("reduce", "packed columns", totals(0), _floats((523, 20)))
     yield Check("reduce", "in stages", totals(0, 1), _floats((131, 139)))
     yield Check("reduce", "columns", totals(0), _floats((13, 67)))
     yield Check("reduce", "long columns", totals(0), _floats((523, 19)))
@@ -166,6 +169,13 @@ def _rows() -> Iterator[Check]:
 
     yield Check("rows", "short", centred, _floats((821, 5)))
     yield Check("rows", "symbolic", centred, _floats((3, 21, 67)), is_symbolic=True)
+
+    def mirrored(x: Value) -> Values:
+        y = x / (abs(x) + 1).sum(-1, keepdims=True)
+        return [y, y.view(y.shape, lambda i, j: [i, 63 - j]) - y.max(-1, keepdims=True)]
+
+    yield Check("rows", "packed", centred, _floats((67, 64)))
+    yield Check("rows", "lanes that meet", mirrored, _floats((67, 64)), 1e-6)
     yield Check("rows", "long", centred, _floats((2, 2053)))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from anygpu.ir.dtypes import BOOL
 from anygpu.ir.symbolic.sizes import Axis, ceil_div, least, product
 from anygpu.kernels.language import Builder, Value, functions, memory_type
 from anygpu.kernels.profile import Profile
@@ -16,11 +15,11 @@ from anygpu.kernels.schedules.shared.totals import (
     Stage,
     accumulate,
     combined,
+    folded,
     neutral_of,
     new_totals,
 )
 from anygpu.kernels.section import Section
-from anygpu.kernels.work import Reduction
 
 _TASK = 32768  # elements for one work-item
 _COLUMNS = 512  # sums that one work-item keeps in its first-level cache
@@ -47,17 +46,8 @@ def reduce_row(kernel: Builder, stage: Stage, profile: Profile) -> None:
         for emitter in sweep(kernel, stage.renamed, inner, bounds, width):
             accumulate(emitter, work, vectors if emitter.width > 1 else totals)
     for total, vector in zip(totals, vectors, strict=True):
-        total.set(combined(work, total, _folded(kernel, work, vector)))
+        total.set(combined(work, total, folded(kernel, work, vector)))
     Emitter(kernel, stage.renamed).run(work.stores, *totals)
-
-
-def _folded(kernel: Builder, work: Reduction, vector: Value) -> Value:
-    while vector.type.width > 1:
-        halves = combined(work, vector.half("lo"), vector.half("hi"))
-        # Halves of a vector of bools are 0 or -1 even when they are scalars.
-        is_scalar_bool = work.operand.dtype == BOOL and halves.type.width == 1
-        vector = kernel.let(halves & 1 if is_scalar_bool else halves, "folded")
-    return vector
 
 
 def _by_columns(stage: Stage, title: str, profile: Profile) -> Section:

@@ -1,6 +1,6 @@
 """Neighbouring elements in one access, for a GPU's work-item.
 
-That divides the index arithmetic, and gives 16-bit types accesses as wide as memory likes them.
+That divides the index arithmetic, and gives narrow types accesses as wide as memory likes them.
 Every buffer starts on a multiple of 64 bytes, so an offset tells whether an access is aligned.
 """
 
@@ -9,12 +9,36 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from anygpu.ir.dtypes import DType
-from anygpu.ir.symbolic.sizes import Atom, Axis, Size, leaves, same, substitute
-from anygpu.kernels.language import Builder, Pointer, Value, call
+from anygpu.ir.symbolic.sizes import (
+    Atom,
+    Axis,
+    Size,
+    by_position,
+    hint,
+    leaves,
+    product,
+    same,
+    substitute,
+)
+from anygpu.kernels.language import Builder, Pointer, Value, functions, routines, vector
+from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.shared.emit import Emitter, first_lane
-from anygpu.kernels.work import Buffer, Element, Store, elements_of, stride
+from anygpu.kernels.work import (
+    Apply,
+    Buffer,
+    Element,
+    Load,
+    Store,
+    changes_between_calls,
+    elements_of,
+    roughly_within,
+    stride,
+)
 
 WIDTH = 4
+_ACCESS_BYTES = 16  # the most that one instruction loads
+_FEWEST = 1 << 10  # elements; for fewer, vectors only take longer to build
+_MOST_OPERATIONS = 1024  # over all lanes, which a GPU's compiler writes out one by one
 
 
 def packs(
@@ -25,23 +49,102 @@ def packs(
     width: int = WIDTH,
 ) -> bool:
     """Whether each access is an aligned vector along the axis, or does not depend on it."""
-    if not same(axis.extent % width, 0):
-        return False
+    return _conditions(axis, stores, roots, renamed or {}, width) == []
+
+
+def _conditions(
+    axis: Axis,
+    stores: Sequence[Store],
+    roots: Sequence[Element],
+    renamed: Mapping[Atom, Size],
+    width: int,
+) -> list[Size] | None:
+    """The symbolic sizes that `width` must divide for `packs` to hold. None if it cannot hold."""
     lane = Axis("lane", width)
     position = Axis("pack", axis.extent // width).expr() * width + lane.expr()
+    multiples = [axis.extent]
+
+    def placed(offset: Size) -> Size:
+        return substitute(substitute(offset, renamed), {axis: position})
 
     def is_whole(offset: Size, may_repeat: bool) -> bool:
-        offset = substitute(substitute(offset, renamed or {}), {axis: position})
+        offset = placed(offset)
         if lane not in [*leaves(offset)]:
             return may_repeat
+        multiples.extend(by_position(offset - lane.expr()).values())
         step = stride(offset, lane)
-        return step is not None and same(step, 1) and same((offset - lane.expr()) % width, 0)
+        return step is not None and same(step, 1)
 
+    def is_uniform(positions: Sequence[Element]) -> bool:
+        return not any(lane in leaves(placed(x.offset)) for x in elements_of(positions))
+
+    if hint(axis.extent) % width or not all(is_whole(store.offset, False) for store in stores):
+        return None
+    for x in elements_of([*roots, *(store.element for store in stores)]):
+        if x.kind == "load" and not (is_uniform(x.operands) and is_whole(x.offset, True)):
+            return None
+    unproved = [size for size in multiples if not same(size % width, 0)]
+    return None if any(hint(size) % width for size in unproved) else unproved
+
+
+def best_width(
+    axis: Axis,
+    count: Size,
+    stores: Sequence[Store],
+    *roots: Element,
+    renamed: Mapping[Atom, Size],
+    profile: Profile,
+) -> int:
+    """How many of `count` elements a work-item takes at once along the axis; 1 if none pack.
+
+    An alignment that is not proved is guarded, but not for a size that keeps changing.
+    """
+    if profile.is_plain:
+        return 1
     elements = elements_of([*roots, *(store.element for store in stores)])
-    loads = [x for x in elements if x.kind == "load"]
-    return all(not x.operands and is_whole(x.offset, True) for x in loads) and all(
-        is_whole(store.offset, False) for store in stores
-    )
+    if any(isinstance(x, Apply) and x.function in routines.NAMES for x in elements):
+        return 1
+    accesses: list[Load | Store] = [*stores, *(x for x in elements if isinstance(x, Load))]
+    moved = [x.buffer for x in accesses if axis in leaves(substitute(x.offset, renamed))]
+    if not moved:
+        return 1
+    # What is broadcast comes from the cache, so the large buffers choose.
+    largest = max(hint(x.count) for x in moved)
+    itemsize = max(x.dtype.itemsize for x in moved if 4 * hint(x.count) >= largest)
+    words = len(roots) + sum(-(-x.dtype.itemsize // 4) for x in moved)
+    for width in (8, 4, 2):
+        fits = 4 * words * width <= 3 * profile.registers and width * itemsize <= _ACCESS_BYTES
+        if not fits or len(elements) * width > _MOST_OPERATIONS:
+            continue
+        unproved = _conditions(axis, stores, roots, renamed, width)
+        if (
+            unproved is None
+            or any(map(changes_between_calls, unproved))
+            or (unproved and width < 4)
+        ):
+            continue
+        if roughly_within(count, _FEWEST):
+            return 1
+        if all(size % width == 0 for size in unproved):
+            return width
+    return 1
+
+
+def pack_count(axes: Sequence[Axis], width: int) -> Size:
+    """The positions of the axes, when the last is walked in packs."""
+    return product(x.extent // width if x is axes[-1] else x.extent for x in axes)
+
+
+def emitter_at(
+    kernel: Builder, axes: Sequence[Axis], position: Size, renamed: Mapping[Atom, Size], width: int
+) -> Emitter:
+    """Defines the axes from one of the `pack_count` positions."""
+    if width == 1:
+        kernel.decode(axes, position)
+        return Emitter(kernel, renamed)
+    pack = Axis("pack", axes[-1].extent // width)
+    kernel.decode([*axes[:-1], pack], position)
+    return Packed(kernel, axes[-1], pack.expr(), renamed, width)
 
 
 class Packed(Emitter):
@@ -72,6 +175,8 @@ class Packed(Emitter):
         (target + at).as_vectors(self.width)[0] = value
 
     def _apply(self, name: str, operands: Sequence[Value], dtype: DType) -> Value:
-        if name in ("exp", "tanh"):  # the series that suit a CPU's vectors are slower here
-            return call(name, *operands)
-        return super()._apply(name, operands, dtype)
+        """A GPU's arithmetic is scalar, and an element must not depend on whether it is packed."""
+        if name not in functions.TUNED_FOR_VECTORS:
+            return super()._apply(name, operands, dtype)
+        (x,) = operands
+        return vector([functions.apply(name, [x.lane(k)], dtype) for k in range(x.type.width)])

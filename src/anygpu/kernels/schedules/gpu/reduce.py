@@ -2,25 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
-from anygpu.ir.symbolic.sizes import Axis, ceil_div, least, product
-from anygpu.kernels.language import (
-    INT,
-    Builder,
-    Pointer,
-    Value,
-    Variable,
-    all_of,
-    index,
-    register_type,
-)
-from anygpu.kernels.language.subgroups import Wave
-from anygpu.kernels.language.values import number
+from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, hint, least, same
+from anygpu.kernels.language import Builder, Variable, all_of, index
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules.gpu.packed import best_width, emitter_at, pack_count
+from anygpu.kernels.schedules.gpu.teams import Team, join
 from anygpu.kernels.schedules.shared.emit import Emitter
-from anygpu.kernels.schedules.shared.totals import Method, Stage, accumulate, combined, new_totals
+from anygpu.kernels.schedules.shared.totals import Method, Stage, accumulate, folded, new_totals
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import Reduction, effort, roughly_within
 
@@ -32,7 +20,7 @@ def choose(whole: Stage, by_rows: bool, profile: Profile) -> Method:
         return Method(32 * profile.group_size, _by_rows)
     if _shares_columns(whole, profile):
         return Method(_longest_share(whole, profile), _by_shared_columns)
-    return Method(32 if _is_narrow(whole, profile) else 512, _alone)
+    return Method(32 if _is_narrow(whole, profile) else 512, _by_columns)
 
 
 def _longest_share(whole: Stage, profile: Profile) -> int:
@@ -60,103 +48,104 @@ def _unrolling(work: Reduction) -> int | None:
     return 4 if effort((), *work.operands) <= 24 else None
 
 
-def _alone(stage: Stage, title: str, profile: Profile) -> Section:
-    """A work-item for each total. Neighbours read neighbouring elements."""
-    kernel, work = Builder(unsigned=True), stage.work
-    kernel.decode(work.axes, kernel.item(stage.outputs))
-    totals, count = new_totals(kernel, work), len(work.reduced)
-    with stage.loops(kernel, count, _unrolling(work) if count == 1 else None):
-        accumulate(Emitter(kernel, stage.renamed), work, totals)
-    Emitter(kernel, stage.renamed).run(work.stores, *totals)
-    return kernel.finish(title, stage.outputs, stage.effort)
+def _width_across(stage: Stage, profile: Profile) -> int:
+    """How many neighbouring totals a work-item takes."""
+    work, count = stage.work, stage.outputs * stage.length
+    if not work.axes:
+        return 1
+    last, renamed = work.axes[-1], stage.renamed
+    return best_width(last, count, work.stores, *work.operands, renamed=renamed, profile=profile)
+
+
+def _width_along(stage: Stage, profile: Profile) -> int:
+    """How many neighbouring elements of one total a work-item takes at once."""
+    work, count = stage.work, stage.outputs * stage.length
+    last, renamed = work.reduced[-1], stage.renamed
+    width = best_width(last, count, (), *work.operands, renamed=renamed, profile=profile)
+    return width if len(work.reduced) > 1 or same(stage.bounds[0] % width, 0) else 1
 
 
 def _by_rows(stage: Stage, title: str, profile: Profile) -> Section:
+    width, group = _width_along(stage, profile), profile.group_size
     if profile.is_plain or roughly_within(stage.length, 32):
-        return _alone(stage, title, profile)
-    group = profile.group_size
+        if width == 1:
+            return _alone(stage, 1, title)
+        kernel, work = Builder(unsigned=True), stage.work
+        kernel.decode(work.axes, kernel.item(stage.outputs))
+        totals = _strided(Emitter(kernel, stage.renamed), stage, 0, 1, width)
+        Emitter(kernel, stage.renamed).run(work.stores, *totals)
+        return kernel.finish(title, stage.outputs, stage.effort)
     lanes = min(32, group) if roughly_within(stage.length, 512) else group
-    return _together(stage, lanes, 1, title, profile)
+    if isinstance(stage.length, int):
+        lanes = min(lanes, 1 << ((stage.length - 1) // width).bit_length())
+    return _together(stage, lanes, 1, title, profile, along=width)
+
+
+def _by_columns(stage: Stage, title: str, profile: Profile) -> Section:
+    has_work_to_spare = hint(stage.outputs) >= 8 * profile.group_size * profile.compute_units
+    return _alone(stage, _width_across(stage, profile) if has_work_to_spare else 1, title)
 
 
 def _by_shared_columns(stage: Stage, title: str, profile: Profile) -> Section:
-    return _together(stage, max(profile.group_size // _COLUMNS, 1), _COLUMNS, title, profile)
+    group, each = profile.group_size, len(stage.work.operands) * max(stage.dtype.itemsize, 4)
+    # Packs spread a total over more work-items, each with places in local memory.
+    width = min(_width_across(stage, profile), 4) if hint(stage.length) >= group else 1
+    if each * width * group > profile.local_bytes // 2:
+        width = 1
+    apart = _COLUMNS // width
+    return _together(stage, max(group // apart, 1), apart, title, profile, across=width)
 
 
-class Team(NamedTuple):
-    """The work-items that share a total."""
+def _alone(stage: Stage, width: int, title: str) -> Section:
+    """A work-item for each total, or each pack of them. Neighbours read neighbouring elements."""
+    kernel, work = Builder(unsigned=True), stage.work
+    items, count = pack_count(work.axes, width), len(work.reduced)
+    emitter = emitter_at(kernel, work.axes, kernel.item(items), stage.renamed, width)
+    totals = new_totals(kernel, work, width)
+    with stage.loops(kernel, count, _unrolling(work) if count == 1 else None):
+        accumulate(emitter.fresh(), work, totals)
+    emitter.run(work.stores, *totals)
+    return kernel.finish(title, items, stage.effort)
 
-    size: int
-    lane: Value  # this work-item's number among them
-    slot: Value  # and in its group
-    apart: int = 1  # slots from one to the next; those between have the neighbouring totals
+
+def _strided(emitter: Emitter, stage: Stage, lane: Size, lanes: int, along: int) -> list[Variable]:
+    """One lane's part of the emitter's totals. It takes `along` elements of each at once."""
+    kernel, work = emitter.kernel, stage.work
+    totals = new_totals(kernel, work, along * emitter.width)
+    if len(work.reduced) == 1:
+        start, stop = (x // along for x in stage.bounds)
+    else:
+        start, stop = (x * pack_count(work.reduced[1:], along) for x in stage.bounds)
+    flat = Axis("flat", pack_count(work.reduced, along))
+    with kernel.loop(flat, start + lane, stop, lanes, _unrolling(work)) as position:
+        inner = emitter_at(kernel, work.reduced, position, stage.renamed, along)
+        accumulate(inner if along > 1 else emitter.fresh(), work, totals)
+    return [folded(kernel, work, total) for total in totals] if along > 1 else totals
 
 
-def _together(stage: Stage, lanes: int, apart: int, title: str, profile: Profile) -> Section:
-    """A team strides along each total's elements, then combines its totals in local memory."""
+def _together(
+    stage: Stage,
+    lanes: int,
+    apart: int,
+    title: str,
+    profile: Profile,
+    along: int = 1,
+    across: int = 1,
+) -> Section:
+    """A team strides along the elements of a total, or of a pack of them, then joins its parts."""
     kernel, work, group = Builder(unsigned=True), stage.work, profile.group_size
-    items = ceil_div(stage.outputs, group // lanes) * group
-    item, type_ = kernel.item(items), register_type(stage.dtype)
-    arrays = [kernel.array("partials", type_, group, "local") for _ in work.operands]
+    outputs = pack_count(work.axes, across)
+    items = ceil_div(outputs, group // lanes) * group
+    item = kernel.item(items)
     slot, lane = kernel.slot(), kernel.define(Axis("lane", lanes), item // apart % lanes)
+    team = Team(profile, lanes, index(lane), slot, apart)
     # Surplus work-items repeat the last total, because all must reach the barriers.
     wanted = item // (apart * lanes) * apart + item % apart
-    row = kernel.define(Axis("row", stage.outputs), least(wanted, stage.outputs - 1))
-    kernel.decode(work.axes, row)
-    totals = new_totals(kernel, work)
-    rest = product(axis.extent for axis in work.reduced[1:])
-    flat, (start, stop) = Axis("flat", work.reduced[0].extent * rest), stage.bounds
-    with kernel.loop(flat, start * rest + lane, stop * rest, lanes, _unrolling(work)) as position:
-        kernel.decode(work.reduced, position)
-        accumulate(Emitter(kernel, stage.renamed), work, totals)
-    join(kernel, work, totals, arrays, Team(lanes, index(lane), slot, apart), profile)
+    row = kernel.define(Axis("row", outputs), least(wanted, outputs - 1))
+    emitter = emitter_at(kernel, work.axes, row, stage.renamed, across)
+    totals = _strided(emitter, stage, lane, lanes, along)
+    arrays = [kernel.array("partials", x.type, group, "local") for x in totals if team.needs_arrays]
+    join(kernel, work, totals, arrays, team)
     with kernel.when(all_of(index(lane).equals(0), index(wanted).equals(row))):
-        Emitter(kernel, stage.renamed).run(work.stores, *totals)
+        emitter.run(work.stores, *totals)
     return kernel.finish(title, items, stage.effort, group)
-
-
-def join(
-    kernel: Builder,
-    work: Reduction,
-    totals: Sequence[Variable],
-    arrays: Sequence[Pointer],
-    team: Team,
-    profile: Profile,
-) -> None:
-    """Leaves a team's totals in its lane 0. Each local array has a place for each slot."""
-    pairs = list(zip(arrays, totals, strict=True))
-    if not profile.subgroups:
-        _join_in_a_tree(kernel, work, pairs, team)
-        return
-    together = min(max(profile.wave // team.apart, 1), team.size)  # those of a team in one wave
-    if together > 1:
-        wave = Wave(kernel, profile.wave)
-        with kernel.count("step", INT, 0, together.bit_length() - 1) as step:
-            for total in totals:
-                partner = wave.lane ^ (number(team.apart, INT) << step)
-                total.set(combined(work, total, wave.shuffle(total, partner)))
-    if together < team.size:
-        for array, total in pairs:
-            array[team.slot] = total
-        kernel.barrier()
-        with (
-            kernel.when(team.lane.equals(0)),
-            kernel.count("other", INT, together, team.size, together) as other,
-        ):
-            for array, total in pairs:
-                total.set(combined(work, total, array[team.slot + other * team.apart]))
-
-
-def _join_in_a_tree(
-    kernel: Builder, work: Reduction, pairs: Sequence[tuple[Pointer, Variable]], team: Team
-) -> None:
-    for array, total in pairs:
-        array[team.slot] = total
-    reach = kernel.variable("reach", INT, team.size // 2)
-    with kernel.while_(reach > 0):
-        kernel.barrier()
-        for array, total in pairs:
-            with kernel.when(team.lane < reach):
-                total.set(combined(work, total, array[team.slot + reach * team.apart]))
-                array[team.slot] = total
-        reach //= 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 
 from anygpu.ir.dtypes import DType
@@ -45,11 +46,18 @@ class Emitter:
         renamed: Mapping[Atom, Size] | None = None,
         axis: Axis | None = None,
         width: int = 1,
+        totals: Sequence[Value] = (),
     ) -> None:
         self.kernel, self.renamed, self.width = kernel, renamed or {}, width
         self.axis = axis if width > 1 else None
         self._values: dict[Element, Value] = {}
-        self._totals: Sequence[Value] = ()
+        self._totals = totals
+
+    def fresh(self) -> Emitter:
+        """The same, for an inner scope: what it computes is not remembered here."""
+        other = copy.copy(self)
+        other._values = dict(self._values)
+        return other
 
     def value(self, element: Element) -> Value:
         """The element at the emitter's full width."""
@@ -63,7 +71,7 @@ class Emitter:
 
     def run(self, stores: Sequence[Store], *totals: Value) -> None:
         """The totals are at full width. Every load comes first, since a store may be in place."""
-        self._totals = totals
+        self._totals = totals or self._totals
         values = [self.value(store.element) for store in stores]
         loaded = {x.buffer for x in self._values if isinstance(x, Load)}
         for store, value in zip(stores, values, strict=True):

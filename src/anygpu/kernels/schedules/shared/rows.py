@@ -100,7 +100,9 @@ class RowsBuilder(Builder):
         for buffer, width in sorted(fixed.items(), key=lambda pair: pair[1]):
             if (room := room - rows * width * buffer.dtype.itemsize) >= 0:
                 element = memory_type(buffer.dtype)
-                self._arrays[buffer] = self.array("held", element, rows * width, space)
+                self._arrays[buffer] = self.array(
+                    "held", element, rows * width, space, aligned=space == "local"
+                )
 
     def streams(self, buffer: Buffer) -> bool:
         return buffer not in self._reread and buffer not in self._arrays and super().streams(buffer)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from anygpu.ir.build import neutral
-from anygpu.ir.dtypes import DType
+from anygpu.ir.dtypes import BOOL, DType
 from anygpu.ir.symbolic.sizes import Atom, Size, product
 from anygpu.kernels.language import Builder, Value, Variable, functions
 from anygpu.kernels.profile import Profile
@@ -35,6 +35,16 @@ def new_totals(kernel: Builder, work: Reduction, width: int = 1) -> list[Variabl
 def accumulate(emitter: Emitter, work: Reduction, totals: Sequence[Variable]) -> None:
     for total, operand in zip(totals, work.operands, strict=True):
         total.set(combined(work, total, emitter.value(operand)))
+
+
+def folded(kernel: Builder, work: Reduction, total: Variable) -> Variable:
+    """The total of a vector's lanes."""
+    while total.type.width > 1:
+        halves = combined(work, total.half("lo"), total.half("hi"))
+        # Halves of a vector of bools are 0 or -1 even when they are scalars.
+        is_scalar_bool = work.operand.dtype == BOOL and halves.type.width == 1
+        total = kernel.variable("folded", halves.type, halves & 1 if is_scalar_bool else halves)
+    return total
 
 
 def reduce_serially(emitter: Emitter, work: Reduction) -> None:
