@@ -23,7 +23,6 @@ class Profile:
     registers: int  # a CPU's vector registers, or the floats that a work-item can keep in registers
     local_bytes: int  # a GPU work-group's local memory, or what a CPU core's cache keeps for us
     group_size: int = 256  # work-items in the work-groups of GPU schedules; a power of two
-    fp16: bool = False
     fp64: bool = True
     subgroups: bool = False  # whether the work-items of a wave can shuffle
     matrix: MatrixUnit | None = None
@@ -47,9 +46,9 @@ class Profile:
         return self.matrix is not None and dtype in HALVES
 
 
-_GCN = Profile("gfx803", True, 36, 64, 128, 32 << 10, fp16=True, subgroups=True)
+_GCN = Profile("gfx803", True, 36, 64, 128, 32 << 10, subgroups=True)
 _RDNA = replace(_GCN, simd_width=32, local_bytes=64 << 10)
-_INTEL = Profile("gen9", True, 3, 16, 64, 64 << 10, fp16=True, subgroups=True, balance=6)
+_INTEL = Profile("gen9", True, 3, 16, 64, 64 << 10, subgroups=True, balance=6)
 _NVIDIA = Profile("sm61", True, 5, 32, 128, 48 << 10, subgroups=True, balance=9)
 
 # Each has the size of one card of its architecture. A real card's own figures replace those.

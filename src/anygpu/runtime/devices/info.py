@@ -209,7 +209,6 @@ def profile_for(info: DeviceInfo, forced: str | None = None) -> Profile:
         compute_units=info.group_units,
         local_bytes=info.local_bytes,
         group_size=min(family.group_size, largest_group),
-        fp16="cl_khr_fp16" in extensions,
         fp64=fp64,
         matrix=next((unit for unit in get_args(MatrixUnit) if unit in passed), None),
         dot2="dot2" in passed,
