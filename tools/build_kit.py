@@ -35,6 +35,8 @@ LARGEST = 60 << 20
 OLDEST_NUMPY = {"3.10": "1.26", "3.11": "1.26", "3.12": "1.26", "3.13": "2.1", "3.14": "2.3"}
 _MACHINE, _GLIBC = "x86_64", 28
 _POLICIES = {"float32": "float32", "float16": "mixed_float16"}
+# A dynamic scale starts by skipping steps, and the kit checks the updates of a first step.
+_LOSS_SCALE = 128.0
 _SMALL_BATCHES = {"text_lstm": 2}
 
 
@@ -75,7 +77,10 @@ def _steps(kit: Path, is_small: bool) -> list[Step]:
     wanted = [(name, precision, size) for precision in PRECISIONS for name, size in sizes.items()]
     print("Tracing the models", flush=True)
     traced = tracing.traced(
-        [tracing.Training(name, _POLICIES[x], size) for name, x, size in wanted]
+        [
+            tracing.Training(name, _POLICIES[x], size, _LOSS_SCALE if x == "float16" else None)
+            for name, x, size in wanted
+        ]
     )
     (info,) = discovery.select(discovery.survey(), "cpu")
     device, found = Device(info, profile_for(info)), []
@@ -89,7 +94,7 @@ def _steps(kit: Path, is_small: bool) -> list[Step]:
             sys.exit(f"{name} in {precision} does not train on its inputs: its norms are {norms}")
         weights = _trainable_weights(step, MODELS[name].optimizer)
         digest = steps.digest(arrays)
-        found.append(Step(name, precision, size, weights, tracing.LOSS_SCALE, digest, norms))
+        found.append(Step(name, precision, size, weights, _LOSS_SCALE, digest, norms))
         step_file.write(kit / found[-1].file, step)
     return found
 

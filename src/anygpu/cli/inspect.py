@@ -18,14 +18,14 @@ from anygpu.ir.graph import Graph
 from anygpu.kernels.kernel import program_source
 from anygpu.messages import counted, size_text, time_text
 from anygpu.runtime.execution.step_file import SUFFIX
-from anygpu.tensorflow.benchmark import models, tracing
+from anygpu.tensorflow.benchmark import tracing
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "words",
         nargs="*",
-        help=f"saved steps, models ({', '.join(models.MODELS)}), "
+        help=f"saved steps, models ({', '.join(tracing.TRAININGS)}), "
         "or the benchmark's cases whose names hold one of these",
     )
     parser.add_argument("--target", choices=(*estimate.CARDS, "all"), default="gfx803")
@@ -36,11 +36,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def _graphs(words: Sequence[str]) -> dict[str, Graph]:
     files = [word for word in words if word.endswith(SUFFIX)]
-    named = [word for word in words if word in models.MODELS]
+    named = [word for word in words if word in tracing.TRAININGS]
     rest = [word for word in words if word not in (*files, *named)]
     graphs = {x.name: x.graph() for x in (cases.matching(rest) if rest or not words else [])}
     graphs |= {file: read(Path(file)).graph for file in files}
-    steps = tracing.traced([tracing.Training(name) for name in named]) if named else []
+    steps = tracing.traced([tracing.TRAININGS[name] for name in named]) if named else []
     return graphs | {name: step.graph for name, step in zip(named, steps, strict=True)}
 
 

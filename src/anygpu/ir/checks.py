@@ -217,6 +217,17 @@ def _gated(graph: Graph, is_clean: Value) -> Graph:
     return Graph(graph.parameters, outputs, {k: rebuilt[x] for k, x in updates.items()})
 
 
+def updated_if(condition: Value, new: Value, old: Value) -> Value:
+    """A variable's value. As in `_gated`, a scatter's table is not copied."""
+    if not (chain := _scatters_between(old.node, new.node)):
+        return where(condition, new, old)
+    result = old
+    for node in reversed(chain):
+        table, indices = result.reshape(node.shape), where(condition, Value(node.operands[1]), -1)
+        result = Value(replace(node, operands=(table.node, indices.node, node.operands[2])))
+    return result.reshape(new.shape)
+
+
 def _scatters_between(old: Node, new: Node) -> list[Node]:
     """Those that make the new value from the old one, if nothing else does."""
     chain = []

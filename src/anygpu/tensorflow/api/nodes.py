@@ -29,10 +29,11 @@ COMPLEX64: int = types_pb2.DT_COMPLEX64
 # The types that a graph can hold, each with the type that it is held as.
 HELD_TYPES: dict[int, DType] = {**IR_TYPES, COMPLEX64: dtypes.UINT64}
 NUMERIC_TYPES = frozenset({*HELD_TYPES, types_pb2.DT_COMPLEX128})
+BOOL: int = types_pb2.DT_BOOL
 INT32: int = types_pb2.DT_INT32
 RESOURCE: int = types_pb2.DT_RESOURCE
 VARIANT: int = types_pb2.DT_VARIANT
-SHAPE_TYPES = (INT32, types_pb2.DT_INT64, types_pb2.DT_BOOL)
+SHAPE_TYPES = (INT32, types_pb2.DT_INT64, BOOL)
 _REFERENCE = 100  # what TensorFlow adds to the number of a type for a reference to it
 
 

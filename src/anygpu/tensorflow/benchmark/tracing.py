@@ -19,14 +19,17 @@ from anygpu.runtime.execution import step_file
 from anygpu.runtime.execution.step_file import SavedStep
 from anygpu.tensorflow.benchmark.models import MODELS
 
-# For float16. It is fixed, because a dynamic scale's branches split a step into several clusters.
-LOSS_SCALE = 128.0
-
 
 class Training(NamedTuple):
     model: str
     policy: str = "float32"  # Keras's name
     batch_size: int | None = None  # None for the model's own
+    loss_scale: float | None = None  # a fixed one, in place of Keras's dynamic one
+
+
+# What `anygpu inspect` knows by name.
+TRAININGS = {name: Training(name) for name in MODELS}
+TRAININGS["resnet50_mixed"] = Training("resnet50", "mixed_float16")
 
 
 def traced(trainings: Sequence[Training]) -> list[SavedStep]:
@@ -57,15 +60,14 @@ def _step(training: Training) -> SavedStep:
     recipe = MODELS[training.model]
     keras.config.set_dtype_policy(training.policy)
     keras.utils.set_random_seed(0)
-    model, optimizer, scale = recipe.build(), keras.optimizers.get(recipe.optimizer), None
-    if training.policy == "mixed_float16":
+    model, optimizer = recipe.build(), keras.optimizers.get(recipe.optimizer)
+    if scale := training.loss_scale:
         # Keras's `loss_scale_factor` fails on an embedding's gradient. This gives the same update.
-        scale = LOSS_SCALE
         if isinstance(optimizer, keras.optimizers.Adam):
             optimizer.epsilon *= scale
         else:
             optimizer.learning_rate = float(optimizer.learning_rate) / scale
-    model.compile(optimizer, recipe.loss(), loss_weights=scale, auto_scale_loss=False)
+    model.compile(optimizer, recipe.loss(), loss_weights=scale, auto_scale_loss=not scale)
     batches = recipe.batches(np.random.default_rng(0), training.batch_size or recipe.batch_size)
     assert plugin is not None
     with plugin.preparer.only_tracing() as found:

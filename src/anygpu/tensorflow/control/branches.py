@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from anygpu.tensorflow.api.cluster_ops import IF
-from anygpu.tensorflow.api.nodes import SHAPE_TYPES
+from anygpu.tensorflow.api.nodes import BOOL, SHAPE_TYPES
 from anygpu.tensorflow.control.nesting import Interior, Replacement, Unfit
 from anygpu.tensorflow.subgraphs.flow import Flow, components
 from anygpu.tensorflow.subgraphs.subgraph import Tensor
+
+_TESTS = ("IsFinite", "IsInf", "IsNan")
+_COSTLY = re.compile("MatMul|Einsum|Conv|While|RNN|LSTM|GRU")
 
 
 class Branches:
@@ -73,9 +77,11 @@ class Branches:
             for side, tensor in arriving.items():
                 results[side].append(interior.take(tensor))
 
-        static = self._static(interior)
-        # `tf.debugging` wraps each assertion in a conditional. No plan need know that condition.
-        if not interior.members or any(flow.op(x) != "Assert" for x in interior.members):
+        # No plan need know the condition around an assertion of `tf.debugging`, or a loss scale's.
+        selects = self._skips_an_overflow(interior, [*results[0], *results[1]])
+        static = self._static(interior, selects)
+        only_asserts = {flow.op(x) for x in interior.members} == {"Assert"}
+        if not (selects or only_asserts):
             static.add(self.condition)
         node = interior.node(IF, f"{merges[0]}/anygpu_if", device, list(interior.inputs), static)
         upstream = flow.ancestors(*names, within={*names, *self.shared})
@@ -94,11 +100,27 @@ class Branches:
         outputs = {(name, 0): (node.name, k) for k, name in enumerate(merges)}
         return Replacement(node, frozenset(names) - constants, constants, outputs)
 
-    def _static(self, interior: Interior) -> set[Tensor]:
+    def _skips_an_overflow(self, interior: Interior, results: list[Tensor]) -> bool:
+        """Whether this updates variables depending on a test for finiteness, as loss scaling does.
+        Such a test nearly always passes, so computing both branches costs next to nothing."""
+        flow, ops = self.flow, {self.flow.op(x) for x in interior.members}
+        if any(x != self.condition and flow.op(x[0]) != "Const" for x in results):
+            return False
+        if any(map(_COSTLY.search, ops)):
+            return False
+        flags = {x for x, y in flow.operations.items() if y.definition and BOOL in y.output_types}
+        return any(flow.op(x) in _TESTS for x in flow.ancestors(self.condition[0], within=flags))
+
+    def _static(self, interior: Interior, selects: bool) -> set[Tensor]:
+        """If it `selects`, so do the conditionals within it that decide on a variable."""
         needed: set[Tensor] = set()
         for name in reversed(interior.members):
             is_needed = any(source == name for source, _ in needed)
-            for tensor, kind in interior.typed_operands(name):
+            operands = list(interior.typed_operands(name))
+            if selects and self.flow.op(name) == IF:
+                earlier = self.flow.ancestors(operands[0][0][0], within=self.sides)
+                operands = operands["ReadVariableOp" in map(self.flow.op, earlier) :]
+            for tensor, kind in operands:
                 if kind == "Static" or (is_needed and kind == "Value"):
                     needed.add(tensor)
                 elif (

@@ -69,8 +69,13 @@ def _if(operation: Operation, inputs: Sequence[Any]) -> list[Any]:
     with checks.only_if(~condition):
         otherwise, set_otherwise = _on_trial(operation, "otherwise", inputs)
     for variable in {**set_then, **set_otherwise}:
-        choices = (assigned.get(variable, variable.value) for assigned in (set_then, set_otherwise))
-        variable.value = _either(condition, *choices)
+        old = variable.value
+        if variable not in set_otherwise:
+            variable.value = checks.updated_if(condition, set_then[variable], old)
+        else:
+            variable.value = _either(
+                condition, set_then.get(variable, old), set_otherwise[variable]
+            )
     return [_either(condition, a, b) for a, b in zip(then, otherwise, strict=True)]
 
 
