@@ -1,8 +1,9 @@
 """Fixtures for every test. The suite needs no environment variables.
 
 In this process TensorFlow sees the OpenCL CPU device twice: GPU:0 has the CPU schedules and GPU:1
-those of a GPU profile. ANYGPU_STRICT is on. Set OCL_ICD_VENDORS to test another OpenCL runtime,
-ANYGPU_TEST_PROFILE for another GPU profile, and ANYGPU_CACHE_DIR to keep binaries between runs.
+those of a GPU profile. ANYGPU_STRICT is on, and only scripts use the program cache.
+Set OCL_ICD_VENDORS to test another OpenCL runtime, ANYGPU_TEST_PROFILE for another GPU profile,
+and ANYGPU_CACHE_DIR to keep binaries between runs.
 """
 
 from __future__ import annotations
@@ -52,11 +53,12 @@ hypothesis.settings.load_profile("seeded")
 
 
 @wrapt.when_imported("tensorflow")
-def _give_the_second_device_a_gpu_profile(_):
+def _set_up_the_plugin(_):
     from anygpu.tensorflow.loading.startup import plugin
 
     if plugin:
         plugin.profiles[1] = profile_for(plugin.infos[1], GPU_PROFILE)
+        plugin.preparer.key = lambda *_: None  # tests watch the compiler, and change its limits
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ import keras
 import tensorflow as tf
 
 from anygpu.runtime.builds import Builder
+from anygpu.runtime.execution import program_cache
 from anygpu.tensorflow.execution.planner import Planner
 from anygpu.tensorflow.graph import rewrite
 from anygpu.tensorflow.subgraphs import subgraph
@@ -66,6 +67,7 @@ def seconds_for_a_node(size):
             timed(rewrite, "form_clusters"),
             timed(subgraph, "of_node"),
             timed(Planner, "plan", stops=True),
+            mock.patch.object(program_cache, "key", return_value=None),
             mock.patch.object(
                 Builder, "handles", lambda _, x: [SimpleNamespace(address=0)] * len(x)
             ),

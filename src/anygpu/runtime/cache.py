@@ -18,8 +18,8 @@ _DIGEST_BYTES = 32
 _BLOCK_BYTES = 4096  # what the smallest file takes on a disk
 _ABANDONED_SECONDS = 3600  # after which a partial file's writer is taken to be dead
 _SWEEPS = 64  # on average, while the limit's worth of bytes is written
-_BINARIES = re.compile(r"[0-9a-f]{32}\.(binary|kernel)")
-_OUR_FOLDERS = re.compile(r"[0-9a-f]{32}|drivers|tuning")
+_COMPILED = re.compile(r"[0-9a-f]{32}\.(binary|kernel|program)")
+_OUR_FOLDERS = re.compile(r"[0-9a-f]{32}|drivers|programs|tuning")
 _OUR_FILES = re.compile(r"[0-9a-f]{32}(\.[a-z]+)?|tmp\w+\.partial")
 # Without the second, opening a named pipe would wait for a writer.
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
@@ -104,12 +104,12 @@ def _delete(file: _File) -> bool:
 
 
 def trim() -> None:
-    """Deletes the binaries that were used longest ago, until the rest are within the limit."""
+    """Deletes the programs and binaries that were used longest ago, down to the limit."""
     files, abandoned = sorted(_files()), time.time() - _ABANDONED_SECONDS
-    excess = sum(x.nbytes for x in files if _BINARIES.fullmatch(x.path.name))
+    excess = sum(x.nbytes for x in files if _COMPILED.fullmatch(x.path.name))
     excess -= settings().cache_limit
     for file in files:
-        if excess > 0 and _BINARIES.fullmatch(file.path.name):
+        if excess > 0 and _COMPILED.fullmatch(file.path.name):
             excess -= file.nbytes
             _delete(file)
         elif file.path.suffix == ".partial" and file.used < abandoned:

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Counters:
-    programs: int = 0  # graphs compiled
+    programs: int = 0  # graphs made ready to run
+    programs_loaded: int = 0  # those of them that came from the disk cache
     plans: int = 0  # programs bound to sizes
     kernels_built: int = 0  # from source
     kernels_loaded: int = 0  # from the disk cache

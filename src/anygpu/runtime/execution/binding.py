@@ -63,6 +63,7 @@ class Executable:
         outputs: Sequence[Slot],
     ) -> None:
         self.program, self._device = program, device
+        self.parameters, self.outputs = tuple(parameters), tuple(outputs)
         buffers = (*program.parameters, *program.outputs)
         self._slots = dict(zip(buffers, (*parameters, *outputs), strict=True))
         direct = {buffer for buffer, slot in self._slots.items() if not slot.on_host}

@@ -78,10 +78,22 @@ def hottest(program: Program) -> list[Tunable]:
     return [found[key] for key, _ in totals.most_common()]
 
 
+def seconds_allowed(device: Device) -> float:
+    """For the brief searches of one process."""
+    chosen = settings().tune_seconds
+    return _GPU_SECONDS * device.info.is_gpu if chosen is None else chosen
+
+
+def ran_out_of_time(device: Device, program: Program) -> bool:
+    """Whether the next process would go on tuning this program."""
+    if not 0 < seconds_allowed(device) <= device.tuning_seconds:
+        return False
+    return not {x.key for x in hottest(program)} <= _stored(device).keys()
+
+
 def tune_briefly(device: Device, program: Program, scope: Scope) -> bool:
     """Whether any default lost. What the time does not reach is left for the next process."""
-    budget = settings().tune_seconds
-    budget = _GPU_SECONDS * device.info.is_gpu if budget is None else budget
+    budget = seconds_allowed(device)
     if device.tuning_seconds >= budget or not (hot := hottest(program)):
         return False
     start, done, outcomes = time.monotonic(), _stored(device), []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ class Argument:
     same_as: int  # for a variable, the first argument that is the same variable
     address: int
     nbytes: int
+    kept: bytes | None = None  # the values, where the address is no longer valid
 
     def __str__(self) -> str:
         return f"{type_name(self.tf_type)}{list(self.shape)}"
@@ -29,8 +30,15 @@ class Argument:
         return self.kind in (lib.AG_ON_HOST, lib.AG_KEYED)
 
     def host_values(self) -> Array:
-        raw = ffi.buffer(ffi.cast("char *", self.address), self.nbytes)[:] if self.nbytes else b""
+        raw = self._bytes() if self.kept is None else self.kept
         return np.frombuffer(raw, HELD_TYPES[self.tf_type]).reshape(self.shape)
+
+    def detached(self) -> Argument:
+        """What lowering needs of it, which outlives the call."""
+        return replace(self, address=0, kept=self._bytes() if self.kind == lib.AG_KEYED else b"")
+
+    def _bytes(self) -> bytes:
+        return ffi.buffer(ffi.cast("char *", self.address), self.nbytes)[:] if self.nbytes else b""
 
 
 def arguments_of(tensors: Any, count: int) -> list[Argument]:

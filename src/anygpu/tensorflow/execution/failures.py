@@ -64,7 +64,7 @@ class PlanInUse:
 
     def error(self, failure: Any) -> StatusError:
         """`failure` is an `ag_failure`."""
-        site = self.binding.sites[failure.site - 1]
+        site = self.binding.sites()[failure.site - 1]
         cause = site.explain(np.array(list(failure.details), np.int64), self)
         assert isinstance(cause, StatusError)
         is_named = self.graph.is_cluster and site.origin is not None

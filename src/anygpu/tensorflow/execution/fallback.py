@@ -18,7 +18,7 @@ from anygpu.tensorflow.api.nodes import Operation
 from anygpu.tensorflow.api.status import Code, StatusError
 from anygpu.tensorflow.execution import cpu
 from anygpu.tensorflow.execution.arguments import Argument
-from anygpu.tensorflow.execution.planner import Refusal
+from anygpu.tensorflow.execution.lowered import Refusal
 from anygpu.tensorflow.lowerings.registry import DEVICE_ONLY
 from anygpu.tensorflow.subgraphs import placement
 from anygpu.tensorflow.subgraphs.subgraph import Subgraph

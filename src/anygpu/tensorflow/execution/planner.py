@@ -6,64 +6,51 @@ that then change become symbols.
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
 from anygpu.caching import LruCache
-from anygpu.ir import build, checks, compose, dtypes, origins
-from anygpu.ir.graph import Graph, Invalid, Node, Op
-from anygpu.ir.loops import weights_of
+from anygpu.ir import dtypes
+from anygpu.ir.checks import Site
 from anygpu.ir.printer import show
-from anygpu.ir.symbolic.sizes import Scope, Size
-from anygpu.ir.value import Value
+from anygpu.ir.symbolic.sizes import product
 from anygpu.messages import say
 from anygpu.runtime.device import Device
-from anygpu.runtime.execution.binding import Executable, Sizes, Slot
+from anygpu.runtime.execution import program_cache
+from anygpu.runtime.execution.binding import Executable, Sizes
 from anygpu.runtime.native import lib
 from anygpu.settings import Log, settings
-from anygpu.tensorflow.api.nodes import HELD_TYPES, Operation
-from anygpu.tensorflow.control.lowering import lower_any
+from anygpu.tensorflow.api.nodes import HELD_TYPES
 from anygpu.tensorflow.execution.arguments import Argument
-from anygpu.tensorflow.execution.plans import RECORD_SLOTS, Binding, Output, Plan
+from anygpu.tensorflow.execution.lowered import Interface, Refusal, Request, lower_request
+from anygpu.tensorflow.execution.plans import Binding, Output, Plan
 from anygpu.tensorflow.execution.rebuilds import History, Retraces
 from anygpu.tensorflow.execution.steps import Preparer
 from anygpu.tensorflow.lowerings import lower
-from anygpu.tensorflow.lowerings.registry import Generator, Variable
-from anygpu.tensorflow.subgraphs.constants import SIZE_ATTRIBUTES, Constant
+from anygpu.tensorflow.subgraphs.constants import Constant
 from anygpu.tensorflow.subgraphs.subgraph import Subgraph
 
 _MOST_KEYED_ELEMENTS = 64
 _MOST_FAMILIES, _MOST_VARIANTS = 128, 32  # for a planner, and for a family
 
 
-class Refusal(Exception):
-    """These arguments need the fallback, because of this op and for this reason."""
-
-    def __init__(self, op: str, reason: str) -> None:
-        super().__init__(reason)
-        self.op, self.reason = op, reason
-
-
 @dataclass(frozen=True)
 class _Variant:
-    """One compiled form. `pattern` has each integer's fixed value, or its symbol's name."""
+    """One compiled form."""
 
-    pattern: tuple[int | str, ...]
+    interface: Interface
     executable: Executable
-    results: tuple[Node, ...]
-    known: dict[int, list[Any]]  # the elements of the results that are shape arithmetic
-    skipped: list[Size]  # by generator
-    weights: list[int]  # the arguments that loops multiply by
-    sites: list[checks.Site]
-    record_use: int
+    sites: Callable[[], Sequence[Site]]  # for a program from the cache, this lowers it again
+    is_from_cache: bool
 
     def match(self, integers: Sequence[int]) -> Sizes | None:
         symbols: dict[str, int] = {}
-        for expected, actual in zip(self.pattern, integers, strict=True):
+        for expected, actual in zip(self.interface.pattern, integers, strict=True):
             if isinstance(expected, str):
                 expected = symbols.setdefault(expected, max(actual, 1))
             if expected != actual:
@@ -86,7 +73,7 @@ class Planner:
     def __init__(self, subgraph: Subgraph, retraces: Retraces, preparer: Preparer) -> None:
         self.subgraph, self._retraces, self._preparer = subgraph, retraces, preparer
         self._families = LruCache[object, _Family](_MOST_FAMILIES)
-        self._weights: dict[object, list[int]] = {}
+        self._weights: dict[object, tuple[int, ...]] = {}
         self._history = History(subgraph, retraces)
         self._lock = threading.Lock()
 
@@ -94,7 +81,7 @@ class Planner:
         self, device: Device, arguments: Sequence[Argument], constants: Mapping[str, Constant]
     ) -> Plan:
         self._check(device, arguments)
-        signature: list[object] = [device]
+        signature: list[object] = []
         integers: list[int] = []  # every size, and every keyed integer
         owners: list[Argument] = []  # of the first integers
         for argument in arguments:
@@ -111,7 +98,7 @@ class Planner:
             signature.append(constant.signature)
             integers += constant.integers
         with self._lock:
-            kind = tuple(signature)
+            kind = device, *signature
             family = self._families.get(self._key(kind, arguments), _Family)
             for variant in family.variants:
                 if sizes := variant.match(integers):
@@ -124,15 +111,21 @@ class Planner:
                 )
             changed = (k for k, x in enumerate(integers) if x != family.first[k])
             family.varying.update(changed if self.subgraph.is_cluster else range(len(integers)))
-            with self._history.compiling(device, arguments, constants):
-                try:
-                    variant = self._compile(device, arguments, constants, integers, family.varying)
-                except Refusal:  # again without symbols, so that the reason has numbers in it
-                    variant = self._compile(device, arguments, constants, integers, set())
+            detached, varying = tuple(x.detached() for x in arguments), frozenset(family.varying)
+            request = Request(
+                self.subgraph, detached, constants, tuple(integers), varying, device.profile.fp64
+            )
+            start = time.time_ns()
+            try:
+                variant = self._compile(device, request, arguments, signature)
+            except Refusal:  # again without symbols, so that the reason has numbers in it
+                request = replace(request, varying=frozenset())
+                variant = self._compile(device, request, arguments, signature)
+            self._history.note(device, arguments, constants, start, variant.is_from_cache)
             family.variants = [*family.variants, variant][-_MOST_VARIANTS:]
-            if variant.weights and kind not in self._weights:
+            if variant.interface.weights and kind not in self._weights:
                 self._families.discard(self._key(kind, arguments))
-                self._weights[kind] = variant.weights
+                self._weights[kind] = variant.interface.weights
                 self._families.put(self._key(kind, arguments), family)
         sizes = variant.match(integers)
         assert sizes is not None, "a program's guards hold for its own example"
@@ -153,103 +146,43 @@ class Planner:
                 raise Refusal(first.op, "its indices are too many to compile for")
 
     def _compile(
-        self,
-        device: Device,
-        arguments: Sequence[Argument],
-        constants: Mapping[str, Constant],
-        integers: Sequence[int],
-        varying: set[int],
+        self, device: Device, request: Request, arguments: Sequence[Argument], kind: object
     ) -> _Variant:
-        scope = Scope(sizes_change=self.subgraph.is_cluster)
-        # Integers that are equal now share a symbol. 0 and 1 change what ops do, so they are fixed.
-        symbols: dict[int, Size] = {}
-        for k, integer in enumerate(integers):
-            if k in varying and integer > 1 and integer not in symbols:
-                symbols[integer] = scope.symbol(integer)
-        sizes = [symbols.get(x, x) if k in varying else x for k, x in enumerate(integers)]
-        remaining = iter(sizes)
-        inputs, slots = _inputs(arguments, remaining)
-        given = {name: constant.value(remaining) for name, constant in constants.items()}
-        drawing = self.subgraph.drawing
-        states = compose.parameter("generators", (len(drawing), 3), dtypes.UINT64)
-        generators = {x.name: Generator(compose.item(states, k)) for k, x in enumerate(drawing)}
-        if generators:
-            slots[states.node] = Slot(len(arguments), on_host=True)
-        before = {x: x.value.node for x in inputs if isinstance(x, Variable)}
-        positions = {x.name: k for k, x in enumerate(self.subgraph.operations)}
-
-        def execute(operation: Operation, operands: list[Any]) -> list[Any]:
-            if operation.op == "Const" and self.subgraph.is_cluster:
-                return [given.get(operation.name, operation.name)]  # a text goes by its name
-            if operation.name in given:
-                operation, stated = Operation(operation.node), lower.static(given[operation.name])
-                operation.attributes[SIZE_ATTRIBUTES[operation.op]] = stated.tolist()
-            try:
-                origin, generator = positions[operation.name], generators.get(operation.name)
-                return origins.call(origin, lower_any, operation, operands, generator)
-            except Invalid as error:
-                raise Refusal(operation.op.removeprefix("_Anygpu"), str(error)) from None
-
-        with checks.collecting() as stated:
-            results: list[Any] = self.subgraph.run(inputs, execute)
-        on_host = self.subgraph.host_results
-        known = {
-            k: lower.static(x).ravel().tolist()
-            for k, x in enumerate(results[:on_host])
-            if lower.is_known(x.node)
-        }
-        computed = [k for k in range(len(results)) if k not in known]
-        position = {node: k for k, node in enumerate(slots)}
-        updates = {position[old]: x.value.node for x, old in before.items()}
-        graph = Graph(tuple(slots), tuple(results[k].node for k in computed), updates)
-        record_use = self._record_use(graph, stated.failure)
-        graph = checks.with_record(graph, stated.failure)
-        slots.update(zip(graph.parameters[len(slots) :], RECORD_SLOTS, strict=False))
+        """`kind` tells the calls apart whose requests differ in more than their integers."""
+        key = self._preparer.key(device, request, kind)
+        if key and (kept := program_cache.load(device, key)):
+            return _Variant(*kept, functools.cache(lambda: lower_request(request).sites), True)
+        lowered = lower_request(request)
         if settings().log >= Log.IR:
-            say(show(graph))
-        if not device.profile.fp64 and any(x.dtype == dtypes.FLOAT64 for x in graph.nodes()):
-            raise Refusal(self.subgraph.operations[0].op, "the device has no float64")
-        outputs = [Slot(len(arguments) + 1 + k, k < on_host) for k in computed]
+            say(show(lowered.graph))
         of_cluster = arguments if self.subgraph.is_cluster else None
-        return _Variant(
-            tuple(x if isinstance(x, int) else str(x) for x in sizes),
-            self._preparer.prepare(device, graph, scope, slots, outputs, of_cluster),
-            tuple(x.node for x in results),
-            known,
-            [x.skipped for x in generators.values()],
-            sorted(slots[x].number for x in weights_of(graph) if x in slots),
-            stated.sites,
-            record_use,
-        )
-
-    def _record_use(self, graph: Graph, failure: checks.Failure | None) -> int:
-        if failure is None:
-            return int(lib.AG_READS_RECORD if graph.changes else lib.AG_NO_RECORD)
-        # No later read may come for a program that does nothing but check.
-        only_checks = not graph.changes and all(x.op is Op.PARAMETER for x in graph.outputs)
-        return int(lib.AG_CHECKS_AND_WAITS if only_checks or self.subgraph.waits else lib.AG_CHECKS)
+        executable = self._preparer.prepare(device, lowered, of_cluster)
+        if key:
+            program_cache.store(device, key, lowered.interface, executable, lowered.scope)
+        sites = lowered.sites
+        return _Variant(lowered.interface, executable, lambda: sites, False)
 
     def _bind(self, variant: _Variant, sizes: Sizes) -> Plan:
-        first_result = len(self.subgraph.input_kinds) + 1
-        blocks, commands = variant.executable.bind(sizes, first_result + len(variant.results))
+        interface, first_result = variant.interface, len(self.subgraph.input_kinds) + 1
+        blocks, commands = variant.executable.bind(sizes, first_result + len(interface.results))
         outputs = [
-            Output(sizes(x.size) * x.dtype.itemsize, list(map(sizes, x.shape)))
-            for x in variant.results
+            Output(sizes(product(x.shape)) * x.dtype.itemsize, list(map(sizes, x.shape)))
+            for x in interface.results
         ]
         if any(n >= 2**63 for n in (*blocks, *(n for x in outputs for n in (x.nbytes, *x.shape)))):
             raise Refusal(self.subgraph.operations[0].op, "a tensor is too large to describe")
         known: list[int] = []
-        for k, elements in variant.known.items():
+        for k, elements in interface.known:
             if elements:
-                dtype = variant.results[k].dtype
+                dtype = interface.results[k].dtype
                 known += sizes.data_command(lib.AG_RESULT, first_result + k, 0, elements, dtype)
         return Plan(
             Binding(variant.executable, variant.sites, sizes),
-            [min(sizes(x), 2**63 - 1) for x in variant.skipped],
+            [min(sizes(x), 2**63 - 1) for x in interface.skipped],
             blocks,
             outputs,
             self.subgraph.host_results,
-            variant.record_use,
+            interface.record_use,
             known + commands,
         )
 
@@ -279,26 +212,3 @@ def _new_since_last_trace(
     widths &= {size for shape in variables for size in shape}
     new = sizes - earlier - widths if earlier and variables else frozenset()
     return [k for k, x in enumerate(owners) if x.kind != lib.AG_VARIABLE and integers[k] in new]
-
-
-def _inputs(
-    arguments: Sequence[Argument], sizes: Iterator[Size]
-) -> tuple[list[Value | Variable], dict[Node, Slot]]:
-    """What the lowerings see of each argument, and the graph's parameters with their slots."""
-    inputs: list[Value | Variable] = []
-    slots = {}
-    for number, argument in enumerate(arguments):
-        dtype = HELD_TYPES[argument.tf_type]
-        if argument.kind == lib.AG_KEYED:
-            values = argument.host_values().astype(object)
-            if dtype in dtypes.INTEGERS:
-                values = np.array([next(sizes) for _ in values.flat], object).reshape(values.shape)
-            inputs.append(Value(build.literal(values, dtype)))
-            continue
-        value = compose.parameter(f"input{number}", [next(sizes) for _ in argument.shape], dtype)
-        if argument.same_as != number:
-            inputs.append(inputs[argument.same_as])
-            continue
-        inputs.append(Variable(value) if argument.kind == lib.AG_VARIABLE else value)
-        slots[value.node] = Slot(number, argument.on_host)
-    return inputs, slots

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from anygpu.ir.checks import Site
@@ -28,7 +28,7 @@ class Binding:
     """What a plan needs for as long as it is replayed: it has its kernels' bare addresses."""
 
     executable: Executable
-    sites: Sequence[Site]
+    sites: Callable[[], Sequence[Site]]
     sizes: Sizes
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,12 +60,15 @@ class History:
         self._graph, self._traces = graph, retraces.traces
         self._last: dict[object, _Call] = {}
 
-    @contextlib.contextmanager
-    def compiling(
-        self, device: object, arguments: Sequence[Argument], constants: Mapping[str, Constant]
-    ) -> Iterator[None]:
-        start = time.time_ns()
-        yield
+    def note(
+        self,
+        device: object,
+        arguments: Sequence[Argument],
+        constants: Mapping[str, Constant],
+        start: int,
+        is_from_cache: bool,
+    ) -> None:
+        """A compilation that began at `start`, in nanoseconds, has just ended."""
         # A single op on other types or ranks is another use of it, and no rebuild.
         kinds = () if self._graph.is_cluster else tuple(map(_kind, arguments))
         key, call = (id(device), *kinds), _Call(tuple(map(_described, arguments)), constants)
@@ -74,7 +76,8 @@ class History:
         why = _change(earlier, call) if earlier else self._retrace(id(device), arguments)
         name, seconds = naming.title(self._graph), (time.time_ns() - start) / 1e9
         timeline.note(BUILD, name, why, start)
-        say(f"compiled {name} in {time_text(seconds)}{f' again: {why}' * bool(why)}", Log.BUILDS)
+        verb = "loaded" if is_from_cache else "compiled"
+        say(f"{verb} {name} in {time_text(seconds)}{f' again: {why}' * bool(why)}", Log.BUILDS)
 
     def _retrace(self, device: int, arguments: Sequence[Argument]) -> str:
         """A new structure is a function's next trace if its variables and most names are alike."""

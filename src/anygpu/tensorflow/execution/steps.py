@@ -1,4 +1,4 @@
-"""What happens to a lowered graph besides compiling: it may be saved to a file, and tuned."""
+"""What happens to a lowered graph besides compiling: it may be saved to a file, tuned and kept."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from anygpu.ir.graph import Graph, Invalid, Node
 from anygpu.ir.symbolic.sizes import Scope
 from anygpu.messages import say
 from anygpu.runtime.device import Device
-from anygpu.runtime.execution import preparing, step_file
+from anygpu.runtime.execution import preparing, program_cache, step_file
 from anygpu.runtime.execution.binding import Executable, Slot
+from anygpu.runtime.execution.program_cache import Key
 from anygpu.runtime.execution.step_file import SavedStep, Spread
-from anygpu.settings import settings
+from anygpu.settings import Log, settings
 from anygpu.tensorflow.api.nodes import HELD_TYPES
 from anygpu.tensorflow.execution.arguments import Argument
+from anygpu.tensorflow.execution.lowered import Interface, Lowered, Request, Result
 from anygpu.tensorflow.execution.plans import RECORD_SLOTS
 
 
@@ -37,16 +39,27 @@ class Preparer:
         finally:
             self._traced = None
 
+    def key(self, device: Device, request: Request, kind: object) -> Key | None:
+        """For the program cache. None where something needs the lowered graph itself."""
+        chosen, graph = settings(), request.subgraph
+        if self._traced is not None or chosen.save_steps or chosen.log >= Log.IR:
+            return None
+        call = graph.structure, graph.input_kinds, graph.host_results, kind
+        sizes = request.integers, sorted(request.varying)
+        switches = chosen.cpu_ops, chosen.ignores_out_of_range, _tensorflow_build()
+        return program_cache.key(
+            device,
+            (call, sizes, switches),
+            (Interface, Result),
+            may_tune=graph.is_cluster,
+            may_reorder=not _is_deterministic(),
+        )
+
     def prepare(
-        self,
-        device: Device,
-        graph: Graph,
-        scope: Scope,
-        slots: Mapping[Node, Slot],
-        outputs: Sequence[Slot],
-        cluster_arguments: Sequence[Argument] | None,
+        self, device: Device, lowered: Lowered, cluster_arguments: Sequence[Argument] | None
     ) -> Executable:
         """`cluster_arguments` is None for a single op."""
+        graph, scope, slots = lowered.graph, lowered.scope, lowered.slots
         if cluster_arguments is not None:
             if self._traced is not None and _updates_a_matrix(graph):
                 self._traced.append(_described(device, graph, scope, slots, cluster_arguments))
@@ -59,10 +72,17 @@ class Preparer:
             graph,
             scope,
             list(slots.values()),
-            outputs,
+            lowered.outputs,
             may_tune=cluster_arguments is not None,
             may_reorder=not _is_deterministic(),
         )
+
+
+def _tensorflow_build() -> tuple[str, str]:
+    """It has the ops' definitions, with the defaults of their attributes."""
+    from tensorflow.python.framework import versions
+
+    return versions.VERSION, versions.GIT_VERSION
 
 
 def _is_deterministic() -> bool:

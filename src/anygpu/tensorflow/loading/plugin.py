@@ -35,7 +35,8 @@ from anygpu.tensorflow.diagnostics.profiler import Profiler
 from anygpu.tensorflow.execution import counting, cpu, fallback, on_cpu
 from anygpu.tensorflow.execution.arguments import Argument, arguments_of
 from anygpu.tensorflow.execution.failures import PlanInUse, last_failure
-from anygpu.tensorflow.execution.planner import Planner, Refusal
+from anygpu.tensorflow.execution.lowered import Refusal
+from anygpu.tensorflow.execution.planner import Planner
 from anygpu.tensorflow.execution.plans import Plan
 from anygpu.tensorflow.execution.rebuilds import Retraces
 from anygpu.tensorflow.execution.steps import Preparer
