@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from anygpu.compiler.attention.work import attention_work
 from anygpu.compiler.chains import chains
 from anygpu.compiler.fusion.fuse import Fusion, fuse_body
 from anygpu.compiler.fusion.generate import rows_title, scheduled, works_of
@@ -14,6 +15,7 @@ from anygpu.compiler.fusion.row_groups import RowGroup, join_rows
 from anygpu.compiler.loops.gates import replayed_body
 from anygpu.compiler.loops.recurrence import recurrence_of
 from anygpu.compiler.passes.thin_products import expand_thin_products
+from anygpu.ir.attention import AttentionNode
 from anygpu.ir.graph import Op, ResultNode
 from anygpu.ir.loops import LoopNode
 from anygpu.ir.origins import origins_of
@@ -48,6 +50,9 @@ def launches_of(fusion: Fusion, memory: Memory, profile: Profile) -> Launches:
                 for k, x in enumerate(loop.body.outputs)
             ]
             sections[number] = _loop(head, results, memory, profile)
+        elif isinstance(head, AttentionNode):
+            work = attention_work(head, stored, memory)
+            sections[number] = families.schedule(work, work.title, profile)
         else:
             works = [] if head.op is Op.RESULT else works_of(members, memory)
             sections[number] = [section for work in works for section in scheduled(work, profile)]

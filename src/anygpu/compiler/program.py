@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from anygpu.compiler.attention.fuse import fuse_attention
 from anygpu.compiler.fusion.fuse import fuse
 from anygpu.compiler.fusion.inline import Memory
 from anygpu.compiler.fusion.stages import is_given
@@ -12,7 +13,6 @@ from anygpu.compiler.launches import launches_of
 from anygpu.compiler.loops.blocks import hoist_out_of_loops
 from anygpu.compiler.loops.gates import gate_loops
 from anygpu.compiler.loops.prune import prune_loops
-from anygpu.compiler.passes.chunked_attention import chunk_attention
 from anygpu.compiler.passes.convolutions import write_out_convolutions
 from anygpu.compiler.passes.layout import follow_layouts
 from anygpu.compiler.passes.simplify import simplify
@@ -47,12 +47,12 @@ def optimize(graph: Graph, profile: Profile) -> Graph:
         graph = simplify(prune_loops(graph))
         graph = hoist_out_of_loops(graph, profile)
         graph = prune_loops(graph)
+    graph = fuse_attention(graph, profile)
     graph = join_summed_products(graph)
     graph = follow_layouts(graph)
     graph = expand_thin_products(graph)
     graph = simplify(graph)
-    graph = gate_loops(graph)
-    return chunk_attention(graph)
+    return gate_loops(graph)
 
 
 def compile_graph(graph: Graph, profile: Profile) -> Program:

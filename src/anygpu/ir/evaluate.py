@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from anygpu.ir.attention import BAND, Attention, AttentionNode, BiasGradient, Forward
 from anygpu.ir.build import REPLACERS
 from anygpu.ir.dtypes import INTEGERS, Array, DType
 from anygpu.ir.functions import FUNCTIONS
 from anygpu.ir.graph import (
+    WITH_RESULTS,
     ApplyNode,
     BitcastNode,
     CastNode,
@@ -23,7 +25,6 @@ from anygpu.ir.graph import (
     LiteralNode,
     MixNode,
     Node,
-    Op,
     ParameterNode,
     ReduceNode,
     ReshapeNode,
@@ -62,7 +63,7 @@ def evaluate(roots: Sequence[Node], given: Mapping[Node, Array] | None = None) -
         for node in in_order(roots, known.__contains__):
             if node not in known:
                 result = _compute(node, [known[operand] for operand in node.operands])
-                known[node] = result if node.op is Op.LOOP else _typed(result, node)
+                known[node] = result if node.op in WITH_RESULTS else _typed(result, node)
     return [known[root] for root in roots]
 
 
@@ -149,6 +150,8 @@ def _compute(node: Node, operands: list[Any]) -> Any:
             return np.argsort(operands[0], kind="stable")[..., : shape[-1]]
         case LoopNode():
             return _run_loop(node.loop, operands)
+        case AttentionNode():
+            return _attend(node.attention, operands)
         case ResultNode():
             return operands[0][node.index]
     assert isinstance(node, ParameterNode)
@@ -172,3 +175,27 @@ def _run_loop(loop: Loop, operands: list[Array]) -> list[Array]:
         state = results[: loop.carried]
         emitted.append(results[loop.carried :])
     return [*state, *map(np.stack, zip(*emitted, strict=True))]
+
+
+def _attend(attention: Attention, operands: list[Array]) -> list[Array]:
+    given, body, role = attention.split(operands), attention.body, attention.role
+    batch, rows, columns = map(int, attention.grid)
+    products = [left @ right.swapaxes(1, 2) for left, right in given.factors]
+    results = []
+    if isinstance(role, Forward):
+        arguments = [*products, products[0], *given.extras]  # the score reads no softmax
+        scores = run(body, arguments)[0]
+        maxima = scores.max(2, keepdims=True)
+        powers = np.exp(scores - maxima)
+        inverses = 1 / powers.sum(2, keepdims=True)
+        results = [maxima[..., 0], inverses[..., 0], np.full((batch, -(-rows // BAND)), columns)]
+        weights = run(body, [*products, powers * inverses, *given.extras])[1:]
+    else:
+        weights = run(body, [*products, *given.extras])
+    if isinstance(role, BiasGradient):
+        repeated = weights[0].reshape(-1, int(role.repeats), int(role.inner), rows, columns)
+        return [repeated.sum(1).reshape(-1, rows, columns)]
+    for weight, values, heads in zip(weights, given.values, attention.heads, strict=True):
+        stack = (weight @ values).reshape(-1, int(heads), rows, values.shape[2])
+        results.append(stack.swapaxes(1, 2))
+    return results

@@ -41,6 +41,10 @@ class Op(enum.Enum):
     SORT = enum.auto()
     LOOP = enum.auto()
     RESULT = enum.auto()
+    ATTENTION = enum.auto()
+
+
+WITH_RESULTS = (Op.LOOP, Op.ATTENTION)  # they have no elements of their own; see `ResultNode`
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -191,10 +195,10 @@ class SortNode(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ResultNode(Node):
-    """Its operand is a `loops.LoopNode`, which nothing else reads."""
+    """Its operand is a `LoopNode` or an `AttentionNode`, which nothing else reads."""
 
     op = Op.RESULT
-    index: int  # among the loop's results
+    index: int  # among its results
 
 
 def function_of(node: Node) -> str | None:

@@ -52,7 +52,6 @@ class Loop:
     carried: int  # how many values the state has
     iteration: Iteration
     gate: Gate | None = None
-    saves_memory: bool = False  # its iterations are slices of something too large to keep
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,7 +94,7 @@ class OpenLoop:
         inside, nodes = self.inside(), self.nodes()
         return dependents(nodes, self.state, lambda x: x in inside and not Stacker.takes(x))
 
-    def close(self, saves_memory: bool = False) -> list[Node]:
+    def close(self) -> list[Node]:
         """The results. An emitted view of an outer value becomes a view outside the loop."""
         inside = self.inside()
         bound = dependents(self.nodes(), self.state, lambda x: x in inside and x.op not in _FREE)
@@ -115,9 +114,7 @@ class OpenLoop:
                 inner[node] = replace(node, operands=tuple(map(seen_inside, node.operands)))
         outputs = tuple(map(seen_inside, [*self.following, *kept]))
         body = Graph((*self.state, *outer.values()), outputs)
-        closed = Loop(
-            body, self.trip_count, len(self.state), self.iteration, saves_memory=saves_memory
-        )
+        closed = Loop(body, self.trip_count, len(self.state), self.iteration)
         loop = LoopNode((*self.first, *outer), (), INT64, closed)
         last = [ResultNode((loop,), x.shape, x.dtype, k) for k, x in enumerate(self.state)]
         stacks = {

@@ -1,32 +1,123 @@
-"""Keras's attention over long sequences."""
+"""Attention as layers and scripts write it, against TensorFlow's CPU kernels."""
 
 from __future__ import annotations
 
 import keras
+import numpy as np
+import pytest
 import tensorflow as tf
 from against_cpu import assert_as_on_the_cpu, noise, with_gradients
 
-from anygpu.compiler.passes import chunked_attention
+from anygpu.compiler import launches
+
+LENGTH, OTHER = 75, 44
+IS_REAL = np.arange(LENGTH) >= np.array([[0], [40]])  # some causal rows have no key
 
 
-def step(length):
-    layer = keras.layers.MultiHeadAttention(2, 4, kernel_initializer=keras.initializers.HeNormal(1))
-    layer.build((1, length, 8), (1, length, 8))
-    attend = with_gradients(
-        lambda x: layer(x, x, use_causal_mask=True), lambda: [layer.weights[0].value]
+def _of_layer(layer, call):
+    x, y = tf.constant(noise(2, LENGTH, 8)), tf.constant(noise(2, OTHER, 8))
+    call(layer, x[:, :1], y[:, :1], np.ones((2, 1, 1), bool))
+    layer.set_weights([noise(*w.shape) for w in layer.get_weights()])
+    mask = np.broadcast_to(IS_REAL[:, None], (2, LENGTH, LENGTH))
+    variables = [w if isinstance(w, tf.Variable) else w.value for w in layer.trainable_weights]
+    return with_gradients(lambda x, y: call(layer, x, y, mask), lambda: variables[:1]), x, y
+
+
+def _causal(layer, x, _, mask):
+    return layer(x, x, attention_mask=mask, use_causal_mask=True, training=True)
+
+
+def multi_head():
+    return _of_layer(keras.layers.MultiHeadAttention(2, 4), _causal)
+
+
+def with_dropout():
+    return _of_layer(keras.layers.MultiHeadAttention(2, 4, dropout=0.2, seed=1), _causal)
+
+
+def legacy():
+    return _of_layer(pytest.importorskip("tf_keras").layers.MultiHeadAttention(2, 4), _causal)
+
+
+def grouped_across():
+    return _of_layer(keras.layers.GroupQueryAttention(4, 4, 2), lambda f, x, y, _: f(x, y))
+
+
+def learned_scale():
+    return _of_layer(keras.layers.Attention(use_scale=True), lambda f, x, y, _: f([x, y]))
+
+
+def with_bias():
+    def attend(q, k, v, bias):
+        return keras.ops.dot_product_attention(q, k, v, bias, is_causal=True)
+
+    shapes = [(2, LENGTH, 3, 5), (2, OTHER, 3, 5), (2, OTHER, 3, 5), (1, 3, LENGTH, OTHER)]
+    return with_gradients(attend), *(tf.constant(noise(*x)) for x in shapes)
+
+
+def multiplied_mask():
+    """As GPT-2 is usually written."""
+
+    def attend(x):
+        q, k, v = tf.unstack(tf.transpose(tf.reshape(x, (2, LENGTH, 3, 2, 4)), (2, 0, 3, 1, 4)))
+        seen = tf.cast(tf.range(LENGTH)[:, None] >= tf.range(LENGTH), tf.float32)
+        scores = tf.matmul(q, k, transpose_b=True) / 2 * seen - 1e4 * (1 - seen)
+        weights = tf.nn.experimental.stateless_dropout(tf.nn.softmax(scores + 1e-9), 0.1, [1, 2])
+        return tf.reshape(tf.transpose(weights @ v, (0, 2, 1, 3)), (2, LENGTH, 8))
+
+    return with_gradients(attend), tf.constant(noise(2, LENGTH, 24))
+
+
+def shared_bias():
+    """As T5 is usually written: the layers' gradients by one bias are added up."""
+
+    def attend(x, bias):
+        for _ in range(2):
+            x = tf.nn.softmax(tf.matmul(x, x, transpose_b=True) + bias) @ x
+        return x
+
+    return (
+        with_gradients(attend),
+        tf.constant(noise(2, OTHER, 6)),
+        tf.constant(noise(2, OTHER, OTHER)),
     )
-    return tf.function(attend)(tf.constant(noise(1, length, 8)))
 
 
-def test_chunks_give_the_values_of_the_cpu(plugin, monkeypatch):
-    monkeypatch.setattr(chunked_attention, "LARGEST_WHOLE", 1 << 16)
-    assert_as_on_the_cpu("/GPU:0", lambda: step(333))
+def one_token():
+    shapes = [(2, 1, 3, 5), (2, LENGTH, 3, 5), (2, LENGTH, 3, 5)]
+    mask = IS_REAL[:, None, None]
+    attend = lambda q, k, v: keras.ops.dot_product_attention(q, k, v, mask=mask)  # noqa: E731
+    return attend, *(tf.constant(noise(*x)) for x in shapes)
+
+
+SLOW = (multi_head, legacy, grouped_across, learned_scale, with_bias, multiplied_mask, shared_bias)
+
+
+@pytest.mark.parametrize(
+    ("make", "gpu"),
+    [
+        (with_dropout, "/GPU:0"),
+        pytest.param(with_dropout, "/GPU:1", marks=pytest.mark.slow),
+        *(pytest.param(x, "/GPU:0", marks=pytest.mark.slow) for x in (*SLOW, one_token)),
+    ],
+)
+def test_fused_attention_gives_the_values_of_the_cpu(plugin, monkeypatch, make, gpu):
+    works, describe = [], launches.attention_work
+    monkeypatch.setattr(launches, "attention_work", lambda *x: works.append(x) or describe(*x))
+
+    def step():
+        function, *inputs = make()
+        return tf.function(function)(*inputs)
+
+    assert_as_on_the_cpu(gpu, step)
+    assert len(works) >= 3 or make is one_token
 
 
 def test_no_square_of_scores_is_stored(plugin):
-    length, memory = 6000, tf.config.experimental
+    length, memory = 3000, tf.config.experimental
+    attend = with_gradients(lambda x: keras.ops.dot_product_attention(x, x, x, is_causal=True))
     memory.reset_memory_stats("GPU:0")
     before = memory.get_memory_info("GPU:0")["current"]
     with tf.device("/GPU:0"):
-        step(length)
-    assert 0 < memory.get_memory_info("GPU:0")["peak"] - before < 4 * length**2 / 2
+        tf.function(attend)(tf.constant(noise(1, length, 2, 4)))
+    assert 0 < memory.get_memory_info("GPU:0")["peak"] - before < length**2 / 4

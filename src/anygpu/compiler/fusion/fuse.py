@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from anygpu.compiler.fusion.inline import Memory
 from anygpu.compiler.fusion.order import Order
 from anygpu.compiler.fusion.stages import ALONE, FAMILIES, LARGE, Reads, find_stages, is_given
-from anygpu.ir.graph import CastNode, Graph, Node, Op, ReduceNode, in_order
+from anygpu.ir.graph import WITH_RESULTS, CastNode, Graph, Node, Op, ReduceNode, in_order
 from anygpu.ir.loops import LoopNode
 from anygpu.ir.symbolic.sizes import Size, hint
 from anygpu.kernels.work import Buffer
@@ -98,7 +98,7 @@ def fuse(graph: Graph, joins_reductions: bool = True) -> Fusion:
         for node in members:
             if (
                 node not in buffers
-                and node.op is not Op.LOOP
+                and node.op not in WITH_RESULTS
                 and any(x not in members for x in readers[node])
             ):
                 buffers[node], scratch[node] = Buffer(node.dtype, node.size), readers[node]

@@ -7,14 +7,14 @@ from typing import TypeAlias
 
 from anygpu.ir.build import splits
 from anygpu.ir.dtypes import BOOL
-from anygpu.ir.graph import LiteralNode, Node, Op, function_of, sizes_in
+from anygpu.ir.graph import WITH_RESULTS, LiteralNode, Node, Op, function_of, sizes_in
 from anygpu.ir.symbolic.sizes import hint, same_shape, varies
 
 # Each node that a stage reads, and whether it reads it only at the position that it computes.
 Reads: TypeAlias = dict[Node, bool]
 
 # No map joins these.
-ALONE = (Op.CONCAT, Op.MIX, Op.SCATTER, Op.SCAN, Op.SORT, Op.LOOP, Op.RESULT)
+ALONE = (Op.CONCAT, Op.MIX, Op.SCATTER, Op.SCAN, Op.SORT, *WITH_RESULTS, Op.RESULT)
 FAMILIES = (Op.REDUCE, Op.CONTRACT, *ALONE)
 INLINE_LITERAL = 8  # a literal of up to this many elements is written into the source
 _MOST_READS = 12  # twice this, and the sizes, must fit a kernel's arguments
@@ -75,7 +75,7 @@ def _worth_storing(nodes: Sequence[Node], required: Collection[Node]) -> set[Nod
                 moves and node.op is not Op.CONCAT and hint(node.size) >= 2 * hint(operand.size)
             )
             is_index = node.op is Op.SCATTER and position == 1  # each CPU thread reads them all
-            if repeated or spreads or is_index or node.op in (Op.CONTRACT, Op.LOOP):
+            if repeated or spreads or is_index or node.op in (Op.CONTRACT, *WITH_RESULTS):
                 uses[operand].add(None)
             else:
                 uses[operand].update({(use, node, position) for use in own} if moves else own)

@@ -22,8 +22,6 @@ from anygpu.kernels.work import Buffer, Map, Store, loops_of
 def recurrence_of(node: LoopNode, results: Sequence[Buffer], memory: Memory) -> Recurrence:
     """Raises `CrossRowDependence` if the loop has no such form."""
     loop = node.loop
-    if loop.saves_memory:
-        raise CrossRowDependence
     rows = independent_rows(OpenLoop.of(node))
     start = []
     for first, result in zip(node.operands[: loop.carried], results, strict=False):

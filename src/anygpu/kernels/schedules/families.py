@@ -6,23 +6,26 @@ from dataclasses import replace
 
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules import choices, reduce
+from anygpu.kernels.schedules.cpu import attention as cpu_attention
 from anygpu.kernels.schedules.cpu import map as cpu_map
 from anygpu.kernels.schedules.cpu import rows as cpu_rows
 from anygpu.kernels.schedules.cpu import scan as cpu_scan
 from anygpu.kernels.schedules.cpu import scatter as cpu_scatter
 from anygpu.kernels.schedules.cpu import sort as cpu_sort
+from anygpu.kernels.schedules.gpu import attention as gpu_attention
 from anygpu.kernels.schedules.gpu import map as gpu_map
 from anygpu.kernels.schedules.gpu import rows as gpu_rows
 from anygpu.kernels.schedules.gpu import scan as gpu_scan
 from anygpu.kernels.schedules.gpu import scatter as gpu_scatter
 from anygpu.kernels.schedules.gpu import sort as gpu_sort
 from anygpu.kernels.schedules.shared import mix
+from anygpu.kernels.schedules.shared.attention import Pass
 from anygpu.kernels.schedules.shared.rows import Rows
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import Contraction, Map, Mix, Reduction, Scan, Scatter, Sort, Work
 
 
-def schedule(work: Work | Rows, title: str, profile: Profile) -> list[Section]:
+def schedule(work: Work | Rows | Pass, title: str, profile: Profile) -> list[Section]:
     is_gpu = profile.is_gpu
     match work:
         case Map():
@@ -31,6 +34,8 @@ def schedule(work: Work | Rows, title: str, profile: Profile) -> list[Section]:
             return reduce.schedule(work, title, profile)
         case Rows():
             return (gpu_rows.schedule if is_gpu else cpu_rows.schedule)(work, title, profile)
+        case Pass():
+            return [(gpu_attention if is_gpu else cpu_attention).schedule(work, title, profile)]
         case Contraction():
             return choices.schedule(work, title, profile)
         case Mix():

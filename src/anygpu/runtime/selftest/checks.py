@@ -311,6 +311,33 @@ def _loops() -> Iterator[Check]:
     yield Check("recurrence", "rows that meet", meeting, _floats((5, 7)))
 
 
+def _attend(queries: Value, keys: Value, values: Value, bias: Value) -> Values:
+    """Causal, with the gradients of half the output's square."""
+
+    def turned(x: Value) -> Value:
+        return x.transpose([0, 2, 1])
+
+    is_seen = compose.iota(bias.shape, 1) <= compose.iota(bias.shape, 0)
+    scores = where(is_seen, matmul(queries, turned(keys)) / 16 + bias, -1e9)
+    powers = compose.exp(scores - scores.max(2, keepdims=True))
+    weights = powers / powers.sum(2, keepdims=True)
+    output = matmul(weights, values)
+    to_weights = matmul(output, turned(values))
+    to_scores = weights * (to_weights - (weights * to_weights).sum(2, keepdims=True))
+    to_keys, to_values = matmul(turned(to_scores), queries), matmul(turned(weights), output)
+    return [output, matmul(to_scores, keys), to_keys, to_values, to_scores.sum(0)]
+
+
+def _attention() -> Iterator[Check]:
+    def check(name: str, heads: int, queries: int, keys: int, depth: int) -> Check:
+        stacks = ((heads, length, depth) for length in (queries, keys, keys))
+        return Check("attention", name, _attend, _floats(*stacks, (queries, keys)), 1e-5, heads < 3)
+
+    yield check("ragged", 2, 35, 41, 5)
+    yield check("many heads", 96, 259, 197, 64)
+    yield check("wide heads", 24, 192, 256, 100)
+
+
 CHECKS = (
     *_maps(),
     *_reductions(),
@@ -321,4 +348,5 @@ CHECKS = (
     *_scans(),
     *_sorts(),
     *_loops(),
+    *_attention(),
 )

@@ -13,9 +13,8 @@ from anygpu.kernels.language import (
     all_of,
     any_lane,
     index,
-    vector,
 )
-from anygpu.kernels.schedules.cpu.vectors import aligned, prefetch
+from anygpu.kernels.schedules.cpu.vectors import aligned, prefetch, transposed
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.work import Contraction, runs_along
 
@@ -111,17 +110,13 @@ class Panels:
             to[line * self._columns + lane] = Emitter(kernel).value(work.b)
 
     def _square(self, to: Pointer, n: Size, k: Size) -> None:
-        """Read vectors along k, and transpose them by repeatedly splitting even and odd lanes."""
+        """Read vectors along k, and transpose them."""
         kernel, work, width = self._kernel, self._work, self._width
         chunk, lines = self._chunk(work.k, k), list[Value]()
         for lane in range(width):
             at = kernel.define(Axis(f"n_{lane}", work.n.extent), n + lane)
             lines.append(aligned(kernel, {work.n: at}, work.k, chunk, width).value(work.b))
-        for _ in range(width.bit_length() - 1):
-            pairs = list(zip(lines[::2], lines[1::2], strict=True))
-            lines = [kernel.let(vector([a.half("even"), b.half("even")])) for a, b in pairs]
-            lines += [kernel.let(vector([a.half("odd"), b.half("odd")])) for a, b in pairs]
-        for number, line in enumerate(lines):
+        for number, line in enumerate(transposed(kernel, lines)):
             to.as_vectors(width)[number * self._tile.vectors] = line
 
     def are_finite(self, columns: Size, lines: Size) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from anygpu.ir.dtypes import DType
 from anygpu.ir.symbolic.sizes import Atom, Axis, Size, same, substitute
-from anygpu.kernels.language import Builder, index, register_type
+from anygpu.kernels.language import Builder, Value, index, register_type, vector
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.shared.emit import Emitter, first_lane
 from anygpu.kernels.work import Element, Load, elements_of
@@ -52,3 +52,12 @@ def prefetch(kernel: Builder, element: Element, at: Mapping[Atom, Size]) -> None
     for load in elements_of([element]):
         if isinstance(load, Load) and not load.operands:
             kernel.buffer(load.buffer).prefetch(substitute(load.offset, at))
+
+
+def transposed(kernel: Builder, lines: list[Value]) -> list[Value]:
+    """A square of vectors, turned by repeatedly splitting even and odd lanes."""
+    for _ in range(len(lines).bit_length() - 1):
+        pairs = list(zip(lines[::2], lines[1::2], strict=True))
+        lines = [kernel.let(vector([a.half("even"), b.half("even")])) for a, b in pairs]
+        lines += [kernel.let(vector([a.half("odd"), b.half("odd")])) for a, b in pairs]
+    return lines
