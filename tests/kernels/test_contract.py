@@ -119,3 +119,31 @@ def test_skipping_zeros_keeps_infinities_and_nans(device_as, profile, flipped):
     function = product(flipped, compose.matmul)
     assert "_strips_" in kernel_names(device, function, stored, b)[0]
     assert_same(computed(device, function, stored, b), [expected])
+
+
+_SLOW = [pytest.param(*x, marks=pytest.mark.slow) for x in (("cpu8", False), ("cpu16", True))]
+
+
+@pytest.mark.parametrize(("profile", "symbolic"), [("cpu16", False), *_SLOW])
+@pytest.mark.parametrize("case", [(1, 1301, 530, 131, ""), (2, 203, 1101, 270, "a")], ids=str)
+def test_a_cpu_fetches_ahead_for_large_operands(device_as, profile, symbolic, case):
+    def residual(multiply):
+        return lambda a, b, c: [product(case[-1], multiply)(a, b) + c]
+
+    device, arrays = device_as(profile), (*operands(*case), whole(*case[:2], case[3]))
+    program = compile_graph(graph_of(residual(compose.matmul), arrays), device.profile)
+    assert "PREFETCH_FAR" in program.kernels[0].source
+    actual = computed(device, residual(compose.matmul), *arrays, symbolic=symbolic)
+    assert_same(actual, residual(np.matmul)(*arrays))
+
+
+def test_a_cpus_epilogue_reads_a_repeated_row_in_vectors(device_as):
+    def by_heads(a, b, bias, scale):
+        return (compose.matmul(a, b).reshape([37, 3, 3, 32]) + bias) * scale
+
+    device = device_as("cpu16")
+    a, b, bias, scale = arrays = whole(37, 19), whole(19, 288), whole(32), whole(3, 1, 1)
+    (kernel,) = compile_graph(graph_of(by_heads, arrays), device.profile).kernels
+    assert "offsets" not in kernel.source
+    expected = ((a @ b).reshape(37, 3, 3, 32) + bias) * scale
+    assert_same(computed(device, by_heads, *arrays), [expected])

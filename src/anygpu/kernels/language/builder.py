@@ -127,6 +127,10 @@ class Builder:
         self._accesses.append(Access(buffer, offset, written, self._bindings))
         return self.buffer(buffer, written), offset
 
+    def prefetch_far(self, address: Value) -> None:
+        """Into a CPU's second-level cache. `Pointer.as_number` gives an address."""
+        self._printer.perform(Call(INT, "PREFETCH_FAR", (address,)))
+
     def streams(self, buffer: Buffer) -> bool:
         """Whether a CPU should write a buffer past its caches."""
         return hint(buffer.nbytes) > CACHE_BYTES

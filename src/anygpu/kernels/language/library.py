@@ -39,10 +39,12 @@ PRELUDE = """\
 #ifdef __clang__
 #define ROLLED _Pragma("clang loop vectorize(disable) unroll(disable)")
 #define PREFETCH(address) __builtin_prefetch(address)
+#define PREFETCH_FAR(number) __builtin_prefetch((__global char *)(number), 0, 2)
 #define STREAM(value, address) __builtin_nontemporal_store(value, address)
 #else
 #define ROLLED
 #define PREFETCH(address)
+#define PREFETCH_FAR(number)
 #define STREAM(value, address) (*(address) = (value))
 #endif
 """

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from anygpu.kernels.language.printer import Printer
-from anygpu.kernels.language.types import Type
+from anygpu.kernels.language.types import ULONG, Type
 from anygpu.kernels.language.values import (
     Call,
     Name,
@@ -96,6 +96,9 @@ class Pointer:
 
     def prefetch(self, at: Operand) -> None:
         self.printer.perform(Call(self.element, "PREFETCH", (self._shifted(at),)))
+
+    def as_number(self) -> Value:
+        return Operation(ULONG, "cast", (self.address,))
 
     def advance(self, offset: Operand) -> None:
         """Moves a pointer that `Builder.pointer` has named."""

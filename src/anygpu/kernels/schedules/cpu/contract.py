@@ -2,16 +2,29 @@
 
 A task owns a block of the result and walks k in slabs. It packs each slab of `b` so that it stays
 in the second-level cache, and runs all its rows of `a` past it. The stores run on each finished
-strip of rows while that is still in the first-level cache.
+strip of rows while that is still in the first-level cache. Meanwhile, what comes next is fetched.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, greatest, hint, least, same
-from anygpu.kernels.language import Builder, Fragment, Operands, Pointer, Tile, index, register_type
+from anygpu.kernels.language import (
+    INDEX,
+    Builder,
+    Fragment,
+    Operands,
+    Pointer,
+    Tile,
+    Unroll,
+    Value,
+    index,
+    register_type,
+)
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.cpu.left_operands import (
     BAND,
@@ -21,18 +34,29 @@ from anygpu.kernels.schedules.cpu.left_operands import (
     Slab,
     Widened,
 )
+from anygpu.kernels.schedules.cpu.lookahead import Lookahead, far_loads
 from anygpu.kernels.schedules.cpu.panels import Panels, is_transposed
 from anygpu.kernels.schedules.cpu.strips import Listing, Strips
 from anygpu.kernels.schedules.cpu.vectors import sweep, vector_width
 from anygpu.kernels.schedules.shared.product import tiled_product
 from anygpu.kernels.section import Section
-from anygpu.kernels.work import Buffer, Contraction, effort, is_affine, roughly_within, runs_along
+from anygpu.kernels.work import (
+    Buffer,
+    Contraction,
+    effort,
+    is_affine,
+    load,
+    roughly_within,
+)
 
 _MOST_ROWS = 11 * BAND  # in one task
 _WORTH_A_THREAD = 1 << 19  # multiply-adds
 _SMALL_RESULT = 1 << 17  # elements; up to this, threads may each have a copy
 _WIDE = 1024  # columns
+_FETCHING_STRIPS = 32
 _WHOLE = Axis("part", 1)
+
+Span: TypeAlias = tuple[Size, Size]  # a start and a stop
 
 
 @dataclass(frozen=True)
@@ -59,7 +83,9 @@ def _threads(work: Contraction, profile: Profile) -> Size:
     return least(greatest(volume // _WORTH_A_THREAD, 1), profile.compute_units)
 
 
-def choose_blocking(work: Contraction, k: Size, threads: Size, profile: Profile) -> Blocking:
+def choose_blocking(
+    work: Contraction, k: Size, threads: Size, profile: Profile, in_bands: bool
+) -> Blocking:
     batch, m, n = (axis.extent for axis in (work.batch, work.m, work.n))
     width = vector_width(profile, profile.simd_width, work.a.dtype)
     vectors = profile.registers // 8
@@ -68,10 +94,13 @@ def choose_blocking(work: Contraction, k: Size, threads: Size, profile: Profile)
     rows = 6 if vectors == profile.registers // 8 else 12
     if roughly_within(m, 4, slack=2):
         rows = 4
-    deepest = 512 if profile.registers > 16 else 256
+    deepest, room = 512 if profile.registers > 16 else 256, profile.local_bytes
+    if in_bands:  # the next slab shares the cache, and so do the totals if they are few
+        has_few_totals = hint(m) * min(hint(n), 512) * work.a.dtype.itemsize <= 2 * room
+        deepest, room = 128 if has_few_totals else 256, room // 2
     depth = _round_up(ceil_div(k, ceil_div(k, deepest)), width)
     lines = max(depth, deepest // 4) if isinstance(depth, int) else deepest
-    widest = profile.local_bytes // (lines * work.a.dtype.itemsize)
+    widest = room // (lines * work.a.dtype.itemsize)
     # Threads that share rows each read all of `a`; those that share columns each pack all of `b`.
     shares, is_tall = ceil_div(threads, batch), hint(m) >= 4 * hint(n)
     across = _round_up(ceil_div(n, widest), 1 if is_tall else shares)
@@ -99,21 +128,22 @@ def part_length(work: Contraction, profile: Profile) -> Size | None:
 def schedule_parts(
     work: Contraction, part: Axis, length: Size, title: str, profile: Profile
 ) -> Section:
-    blocking = choose_blocking(work, length, 1, profile)
+    blocking = choose_blocking(work, length, 1, profile, InBands.takes(work))
     return _Multiply(work, blocking, None, profile).write(title, part, length)
 
 
 def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
     m, n, k = work.m.extent, work.n.extent, work.k.extent
-    blocking = choose_blocking(work, k, _threads(work, profile), profile)
     # Preparing all of `a` first pays only if many tiles use it.
-    is_narrow = roughly_within(n, _WIDE, slack=2)
-    if (
-        is_narrow
+    is_direct = (
+        roughly_within(n, _WIDE, slack=2)
         or not is_affine(work.a, work.k)
         or roughly_within(m, 128)
         or roughly_within(k, 32)
-    ):
+    )
+    in_bands = is_direct and InBands.takes(work)
+    blocking = choose_blocking(work, k, _threads(work, profile), profile, in_bands)
+    if is_direct:
         return [_Multiply(work, blocking, None, profile).write(title, _WHOLE, k)]
     strips = Strips(work, blocking.rows, blocking.depth)
     prepare = strips.prepare(f"{title}_strips", blocking.width)
@@ -121,7 +151,7 @@ def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
 
 
 def _left_operand(work: Contraction, blocking: Blocking) -> InPlace:
-    if runs_along(work.a, work.m) > max(runs_along(work.a, work.k), 0):
+    if InBands.takes(work):
         return InBands(work, blocking.rows, blocking.depth)
     if Widened.takes(work, blocking.width):
         return Widened(work, blocking.rows, blocking.depth, blocking.width)
@@ -161,6 +191,7 @@ class _Multiply:
         band = own if same(self.left.scratch, 0) else kernel.pointer("band", own + before_band)
         panels = Panels(kernel, work, own, self.tile, blocking.depth)
         drops_zero_rows = isinstance(self.left, InBands) and work.skips_zero_rows
+        self._ahead = Lookahead(kernel, own) if self._looks_ahead() else None
 
         with kernel.loop(Axis("task", tasks), item, tasks, items) as task:
             kernel.decode([part, work.batch, down, across], task)
@@ -186,6 +217,13 @@ class _Multiply:
                     listing = None
                     if self.strips:
                         listing = self.strips.listing(slab, top, panels, right - left)
+                    if ahead := self._ahead:
+                        lines = listing.lines(depth) if listing else index(depth)
+                        with ahead.listing(ceil_div(right - left, blocking.columns), lines):
+                            self._list(ahead, slab, panels, (top, last), (left, right), (back, end))
+                            if self._has_far_totals(length):
+                                count = keeps_totals * blocking.rows * blocking.block_columns
+                                ahead.add_stretch(totals + count, count)
                     with kernel.loop(Axis("edge", n), left, right, blocking.columns) as edge:
                         loads = self._loads(slab, top, panels.panel(edge - left), listing)
                         self._add_tile(loads, totals + (edge - left), front, start)
@@ -193,6 +231,49 @@ class _Multiply:
                         self._finish(totals, top, left, right)
         total = work.batch.extent * m * n * (k // 2 + effort(work.stores))
         return kernel.finish(title, items, total)
+
+    def _far(self) -> list[tuple[Buffer, Size]]:
+        """What the epilogue reads, and what it writes through the cache."""
+        work = self.work
+        loads = far_loads([store.element for store in work.stores], work.n)
+        written = [load(x.buffer, x.offset) for x in work.stores]
+        loads += [x for x in far_loads(written, work.n) if not self.kernel.streams(x.buffer)]
+        return [(x.buffer, x.offset) for x in loads]
+
+    def _has_far_totals(self, length: Size) -> bool:
+        blocking, itemsize = self.blocking, self.work.a.dtype.itemsize
+        nbytes = hint(blocking.block_rows * blocking.block_columns) * itemsize
+        return hint(length) > hint(blocking.depth) and nbytes > self.profile.local_bytes
+
+    def _looks_ahead(self) -> bool:
+        work = self.work
+        has_far_slabs = isinstance(self.left, InBands) and far_loads([work.b], work.n)
+        return bool(self.left.is_far() or has_far_slabs or self._far())
+
+    def _list(
+        self, ahead: Lookahead, slab: Slab, panels: Panels, rows: Span, columns: Span, rest: Span
+    ) -> None:
+        """What is needed after a strip. `rows` start with it, and `rest` is k after this slab."""
+        work, blocking, (top, last), (back, end) = self.work, self.blocking, rows, rest
+        with self.kernel.when(index(back).equals(end)):
+            strip = (work.m, top, least(top + blocking.rows, last))
+            ahead.add_block(self._far(), strip, (work.n, *columns))
+        if self.left.is_far():
+            self.left.look_ahead(ahead, slab, top, last)
+        if isinstance(self.left, InBands):  # the last strips each take a share of the next slab
+            strips = least(ceil_div(last - slab.first_row, blocking.rows), _FETCHING_STRIPS)
+            share = self.kernel.define(
+                Axis("share_of_slab", blocking.depth + 1), ceil_div(blocking.depth, strips)
+            )
+            later = (last - 1 - top) // blocking.rows
+            with self.kernel.when(index(later) < strips):
+                first = back + (strips - 1 - later) * share
+                panels.look_ahead(ahead, columns, (first, least(first + share, end)))
+
+    def _counting(self, count: Value, unroll: Unroll) -> AbstractContextManager[Value]:
+        if self._ahead:
+            return self._ahead.counting(count, unroll)
+        return self.kernel.count("entry", INDEX, 0, count, unroll=unroll)
 
     def _loads(
         self, slab: Slab, top: Size, panel: Pointer, listing: Listing | None
@@ -205,13 +286,13 @@ class _Multiply:
             return Operands(read(at), right.__getitem__)
 
         if listing:
-            with kernel.when(listing.applies), listing.lines(kernel, line) as at:
-                yield operands(at)
+            with kernel.when(listing.applies), self._counting(listing.length, None) as entry:
+                yield operands(kernel.define(line, listing.line(entry)))
         with (
             kernel.otherwise() if listing else kernel.scope(),
-            kernel.loop(line, 0, slab.depth, unroll=2) as at,
+            self._counting(index(slab.depth), 2) as entry,
         ):
-            yield operands(at)
+            yield operands(kernel.define(line, entry))
 
     def _add_tile(
         self, loads: Iterator[Operands], totals: Pointer, front: Size, start: Size

@@ -16,17 +16,27 @@ from anygpu.ir.symbolic.sizes import (
     leaves,
     substitute,
 )
-from anygpu.kernels.language import LONG, Builder, Pointer, Value, functions, index, register_type
+from anygpu.kernels.language import (
+    LONG,
+    Builder,
+    Pointer,
+    Value,
+    functions,
+    index,
+    register_type,
+    vector,
+)
+from anygpu.kernels.schedules.cpu.lookahead import Lookahead, far_loads
 from anygpu.kernels.schedules.cpu.panels import AHEAD
 from anygpu.kernels.schedules.cpu.vectors import aligned, prefetch
 from anygpu.kernels.schedules.shared.emit import Emitter
-from anygpu.kernels.work import Contraction, Element, Load, elements_of, stride
+from anygpu.kernels.work import Contraction, Element, Load, elements_of, runs_along, stride
 
 # Called with a line of the slab, it gives what loads the value for each row of the tile.
 Reader: TypeAlias = Callable[[Size], Callable[[int], Value]]
 
 BAND = 96  # rows; a multiple of every tile height and of the vector width
-_HALF_BAND, _VECTOR = 24, 8
+_PIECE, _VECTOR = 24, 8  # rows of a band that are copied together, and in one load
 
 
 class Slab(NamedTuple):
@@ -53,6 +63,17 @@ class InPlace:
 
     def begin_strip(self, slab: Slab, top: Size) -> None:
         pass
+
+    def is_far(self) -> bool:
+        """Whether `look_ahead` has anything to list."""
+        return bool(far_loads([self.work.a], self.work.k))
+
+    def look_ahead(self, ahead: Lookahead, slab: Slab, top: Size, last: Size) -> None:
+        """Lists what is read after the strip at `top`. The task's rows end at `last`."""
+        work, following = self.work, top + self.rows
+        places = [(x.buffer, x.offset) for x in far_loads([work.a], work.k)]
+        rows = (work.m, following, least(following + self.rows, last))
+        ahead.add_block(places, rows, (work.k, slab.front, slab.front + slab.depth))
 
     def _row(self, kernel: Builder, top: Size, row: int) -> Size:
         m = self.work.m.extent
@@ -152,36 +173,53 @@ class ByTable(InPlace):
 
 
 class InBands(InPlace):
-    """For an operand whose columns are contiguous: a band of rows at a time is copied close."""
+    """For an operand whose columns are contiguous: a band of rows at a time is copied close, as
+    [strip][line of k][row]."""
 
     def __init__(self, work: Contraction, rows: int, depth: Size) -> None:
         super().__init__(work, rows)
-        self._depth, self.scratch = depth, BAND * depth
+        # A strip's line is stored as a whole vector, whose surplus the next line overwrites.
+        self._depth, self._pitch, self.scratch = depth, depth + 1, BAND * (depth + 1)
+
+    @staticmethod
+    def takes(work: Contraction) -> bool:
+        return runs_along(work.a, work.m) > max(runs_along(work.a, work.k), 0)
 
     def begin_strip(self, slab: Slab, top: Size) -> None:
-        kernel, work, pieces = slab.kernel, self.work, BAND // _VECTOR
+        kernel, work, rows, pieces = slab.kernel, self.work, self.rows, BAND // _PIECE
         with (
             kernel.when(index((top - slab.first_row) % BAND).equals(0)),
             kernel.loop(Axis("line", self._depth), 0, slab.depth) as line,
         ):
             k = kernel.define(work.k, slab.front + (slab.used[line] if slab.used else line))
-            with kernel.loop(Axis("piece", pieces), 0, pieces, unroll="fully") as piece:
-                chunks = Axis("chunk", ceil_div(work.m.extent, _VECTOR))
-                chunk = kernel.define(chunks, top // _VECTOR + piece)
-                half, within = piece // (_HALF_BAND // _VECTOR), piece % (_HALF_BAND // _VECTOR)
-                at = (half * self._depth + line) * _HALF_BAND + within * _VECTOR
-                to, start = kernel.pointer("to", slab.band + at), chunk * _VECTOR
-                with kernel.when(index(start + _VECTOR) <= work.m.extent):
-                    prefetch(kernel, work.a, {work.k: k + AHEAD, work.m: start})
-                    to.store(0, aligned(kernel, {}, work.m, chunk, _VECTOR).value(work.a))
+            with kernel.loop(Axis("piece", pieces), 0, pieces) as piece:
+                start = top + piece * _PIECE
+                to = kernel.pointer("to", slab.band + (piece * _PIECE * self._pitch + line * rows))
+                with kernel.when(index(start + _PIECE) <= work.m.extent):
+                    self._copy_piece(kernel, to, start // _VECTOR, k)
                 # The rows past the end stay as they are: their totals are never stored.
-                lanes, rest = Axis("lane", _VECTOR), work.m.extent - start
+                lanes, rest = Axis("lane", _PIECE), work.m.extent - start
                 with kernel.otherwise(), kernel.loop(lanes, 0, rest, unroll="rolled") as lane:
                     kernel.define(work.m, start + lane)
-                    to[lane] = Emitter(kernel).value(work.a)
+                    at = lane // rows * rows * self._pitch + lane % rows
+                    to[at] = Emitter(kernel).value(work.a)
+
+    def _copy_piece(self, kernel: Builder, to: Pointer, first_chunk: Size, k: Size) -> None:
+        work, width, values = self.work, 1 << (self.rows - 1).bit_length(), list[Value]()
+        for number in range(_PIECE // _VECTOR):
+            chunks = Axis(f"chunk{number}", ceil_div(work.m.extent, _VECTOR))
+            chunk = kernel.define(chunks, first_chunk + number)
+            if number % 2 == 0:
+                prefetch(kernel, work.a, {work.k: k + AHEAD, work.m: chunk * _VECTOR})
+            loaded = aligned(kernel, {}, work.m, chunk, _VECTOR).value(work.a)
+            values += map(loaded.lane, range(_VECTOR))
+        for row in range(0, _PIECE, self.rows):
+            to.store(row * self._pitch, vector((2 * values)[row : row + width]))
+
+    def is_far(self) -> bool:
+        return False  # the next band's lines lie so far apart that they would evict each other
 
     def reader(self, slab: Slab, top: Size) -> Reader:
         own = slab.kernel.define(Axis("in_band", BAND), (top - slab.first_row) % BAND)
-        start = own // _HALF_BAND * _HALF_BAND * self._depth + own % _HALF_BAND
-        strip = slab.kernel.pointer("strip", slab.band + start)
-        return lambda line: lambda row: (strip + line * _HALF_BAND)[row]
+        strip = slab.kernel.pointer("strip", slab.band + own * self._pitch)
+        return lambda line: lambda row: (strip + line * self.rows)[row]

@@ -9,8 +9,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from anygpu.ir.dtypes import INT32
@@ -26,8 +24,10 @@ from anygpu.kernels.language import (
     any_lane,
     index,
     lane_numbers,
+    select,
 )
 from anygpu.kernels.schedules.cpu.left_operands import InPlace, Reader, Slab
+from anygpu.kernels.schedules.cpu.lookahead import Lookahead, is_far
 from anygpu.kernels.schedules.cpu.panels import Panels
 from anygpu.kernels.schedules.cpu.vectors import sweep
 from anygpu.kernels.schedules.shared.emit import Emitter
@@ -45,10 +45,12 @@ class Listing(NamedTuple):
     first: Size
     length: Value
 
-    @contextmanager
-    def lines(self, kernel: Builder, line: Axis) -> Iterator[Size]:
-        with kernel.count("entry", INT, 0, self.length) as entry:
-            yield kernel.define(line, self.entries[self.first + entry])
+    def lines(self, depth: Size) -> Value:
+        """How many a tile runs through."""
+        return select(self.applies, self.length, depth)
+
+    def line(self, entry: Value) -> Value:
+        return self.entries[self.first + entry]
 
 
 class Strips(InPlace):
@@ -75,6 +77,15 @@ class Strips(InPlace):
         start = self._first_entry(top // self.rows, slab.front) * self.rows
         strip = slab.kernel.pointer("strip", slab.kernel.buffer(self.copy) + start)
         return lambda line: lambda row: (strip + line * self.rows)[row]
+
+    def is_far(self) -> bool:
+        return self.copy is not None and is_far(self.copy)
+
+    def look_ahead(self, ahead: Lookahead, slab: Slab, top: Size, last: Size) -> None:
+        assert self.copy
+        strip = least(top // self.rows + 1, self._strips - 1)
+        start = slab.kernel.buffer(self.copy) + self._first_entry(strip, slab.front) * self.rows
+        ahead.add_stretch(start, slab.depth * self.rows)
 
     def forget_finiteness(self, kernel: Builder) -> None:
         """For each new slab."""

@@ -31,7 +31,7 @@ def sweep(
         position = kernel.cursor(axis, bounds[0])
         stop = kernel.let(index(bounds[1]), "stop")
         with kernel.while_(position + width <= stop):
-            yield Emitter(kernel, renamed, axis, width)
+            yield Emitter(kernel, renamed, axis, width, is_aligned=True)
             position += width
         if not same(axis.extent % width, 0):
             with kernel.while_(position < stop, unroll="rolled"):

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Mapping, Sequence
 
 from anygpu.ir.dtypes import DType
-from anygpu.ir.symbolic.sizes import Atom, Axis, Size, leaves, same, substitute
+from anygpu.ir.symbolic.sizes import Atom, Axis, Size, ceil_div, leaves, same, substitute
 from anygpu.kernels.language import (
     INDEX,
     LONG,
@@ -47,7 +47,10 @@ class Emitter:
         axis: Axis | None = None,
         width: int = 1,
         totals: Sequence[Value] = (),
+        is_aligned: bool = False,
     ) -> None:
+        """`is_aligned` says that the axis is at a multiple of the width."""
+        self._is_aligned = is_aligned
         self.kernel, self.renamed, self.width = kernel, renamed or {}, width
         self.axis = axis if width > 1 else None
         self._values: dict[Element, Value] = {}
@@ -122,7 +125,7 @@ class Emitter:
         width = max([x.type.width for x in operands], default=1) if self.width > 1 else 1
         if element.kind in ("position", "load"):
             offset = substitute(element.offset, self.renamed)
-            if self.axis is not None and self.axis in leaves(offset):
+            if self.axis is not None and self._differs_between_lanes(offset):
                 width = self.width
         elif width > 1:
             operands = [self._at_width(x, width) for x in element.operands]
@@ -146,9 +149,21 @@ class Emitter:
         at = index_over(offset, self._lookups(offset), INDEX) if element.operands else index(offset)
         return source[at] if width == 1 else self._read(source, at)
 
-    def _is_contiguous(self, offset: Size) -> bool:
+    def _by_lane(self, offset: Size) -> tuple[Size, Axis]:
+        """The offset, and its axis across the lanes. An aligned vector meets fewer wrap-arounds."""
         assert self.axis is not None
-        step = stride(offset, self.axis)
+        if not self._is_aligned or stride(offset, self.axis) is not None:
+            return offset, self.axis
+        lane, whole = Axis("a_lane", self.width), ceil_div(self.axis.extent, self.width)
+        position = Axis("a_vector", whole).expr() * self.width + lane.expr()
+        return substitute(offset, {self.axis: position}), lane
+
+    def _differs_between_lanes(self, offset: Size) -> bool:
+        offset, lane = self._by_lane(offset)
+        return lane in leaves(offset)
+
+    def _is_contiguous(self, offset: Size) -> bool:
+        step = stride(*self._by_lane(offset))
         gathers = any(isinstance(x, Lookup) and self._is_vector(x.element) for x in leaves(offset))
         return step is not None and same(step, 1) and not gathers
 
