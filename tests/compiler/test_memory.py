@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import itertools
 
+import numpy as np
+from graphs import graph_of
 from hypothesis import given
 from hypothesis import strategies as st
 
+from anygpu.analysis import estimate
 from anygpu.compiler.memory import ALIGNMENT, Lifetime, place
+from anygpu.compiler.program import compile_graph
+from anygpu.ir import compose
 from anygpu.ir.dtypes import UINT8
+from anygpu.kernels.profile import PROFILES
 from anygpu.kernels.work import Buffer
 
 
@@ -38,3 +44,17 @@ def test_buffers_that_live_together_lie_apart(requests, limit):
 def test_a_chain_needs_room_for_two_buffers():
     _, blocks, _ = placed([(time, 1, 1024) for time in range(20)], 1 << 20)
     assert blocks == [2048]
+
+
+def test_a_test_of_all_gradients_keeps_no_more_activations_alive():
+    def backward(dy, *inputs):
+        gradients = []
+        for x in inputs:
+            gradients.append(compose.matmul(x.transpose([1, 0]), dy))
+            dy = compose.matmul(dy, compose.narrow(x, 0, 0, 64))
+        is_finite = compose.concat([(abs(x) < np.inf).min().reshape([1]) for x in gradients], 0)
+        return [compose.where(is_finite.min(), x, 0) for x in gradients]
+
+    x = np.broadcast_to(np.float32(0), (1 << 16, 64))
+    program = compile_graph(graph_of(backward, [x] * 9), PROFILES["sm86"])
+    assert estimate.peak_memory(program) < (9 + 3) * x.nbytes

@@ -61,7 +61,8 @@ def chains(
 def sequence(order: Order, urgency: Mapping[int, int]) -> Iterator[int]:
     """Urgent groups as soon as they can run, and the others in an order that frees memory early."""
     waiting = {group: len(earlier) for group, earlier in order.before.items()}
-    keys = {group: (-urgency.get(group, 0), rank, group) for group, rank in order.ranks().items()}
+    ranks = order.ranks({group for group, urgent in urgency.items() if urgent})
+    keys = {group: (-urgency.get(group, 0), rank, group) for group, rank in ranks.items()}
     ready = sorted(keys[group] for group, count in waiting.items() if not count)
     while ready:
         *_, group = heapq.heappop(ready)

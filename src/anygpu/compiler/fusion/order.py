@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 
 class Order:
     """An acyclic graph on 0, 1, ... An edge is `tight` if its two ends may share a kernel."""
@@ -27,9 +29,10 @@ class Order:
                 self._ancestors[vertex] |= gained
                 pending += [(later, gained) for later in self.after[vertex]]
 
-    def ranks(self) -> dict[int, int]:
+    def ranks(self, small: Container[int] = ()) -> dict[int, int]:
         """A sequence in which values live briefly: the shallowest result is finished first, and
-        what waits for little runs just before it is needed."""
+        what waits for little runs just before it is needed. What a `small` vertex reads costs
+        nothing to keep, and counts as results: a loss scale's flag reads one for each gradient."""
         depth: dict[int, int] = {}
         for vertex in sorted(self.before, key=lambda x: self._ancestors[x].bit_count()):
             depth[vertex] = 1 + max((depth[x] for x in self.before[vertex]), default=0)
@@ -42,6 +45,8 @@ class Order:
                 found[vertex] = len(found)
             elif vertex not in found:
                 earlier = sorted(self.before[vertex], key=lambda x: (depth[x], -x))
+                if vertex in small:
+                    earlier.sort(key=lambda x: (depth[x], x), reverse=True)
                 pending += [(vertex, True), *((x, False) for x in earlier)]
         return found
 
