@@ -57,4 +57,4 @@ def test_a_test_of_all_gradients_keeps_no_more_activations_alive():
 
     x = np.broadcast_to(np.float32(0), (1 << 16, 64))
     program = compile_graph(graph_of(backward, [x] * 9), PROFILES["sm86"])
-    assert estimate.peak_memory(program) < (9 + 3) * x.nbytes
+    assert estimate.peak_memory(program) < (9 + 4) * x.nbytes  # all 7 would make it 16

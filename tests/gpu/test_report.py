@@ -84,6 +84,15 @@ def test_the_real_instructions_for_halves_compile_and_meet_the_aims(target, dtyp
     assert found.report.local_bytes == tiling.local_bytes and found.report.multiply_add_share
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm86", "sm120"], indirect=True)
+def test_so_does_tf32(target):
+    profile = replace(PROFILES[target], tf32=True)
+    product = program(compose.matmul, (4096, 4096), (4096, 4096), profile=profile)
+    (found,) = estimate.figures(product, target)
+    assert list(found.shortfalls()) == [] and estimate.matrix_share([found]) == 1
+
+
 def every_eighth(x):
     return x.view([1 << 17], lambda i: [8 * i]) + 1
 

@@ -157,6 +157,19 @@ def test_the_emulation_passes_the_probe(device, unit):
     probe_of(unit)(having(device, unit))
 
 
+def test_tf32_needs_a_probe_of_its_own(device):
+    device = having(device, "mma80")
+    device.info = replace(device.info, instructions="mma80")
+    with pytest.raises(DeviceError, match="no schedule"):
+        probe_of("tf32")(device)
+    assert not device.profile.tf32
+
+
+@slow
+def test_the_emulation_of_tf32_passes_the_probe(device):
+    probe_of("tf32")(having(device, "mma80"))
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [

@@ -227,6 +227,8 @@ AG_EXPORT ag_op *ag_op_new(int64_t id, int inputs, const int *kinds, int generat
 /* The words are copied. `ag_take_retired` will give the id when the last user has released it. */
 AG_EXPORT void *ag_plan_new(int64_t id, const int64_t *words, size_t count);
 AG_EXPORT void ag_plan_release(void *plan);
+/* Each kernel asks for its plans again. The old ones go when their room is needed. */
+AG_EXPORT void ag_forget_plans(void);
 
 typedef struct {
   ag_device *(*open_device)(int ordinal);

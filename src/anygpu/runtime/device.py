@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -85,6 +86,13 @@ class Device:
     def reserved(self) -> int:
         """The bytes that are held from the driver now."""
         return int(lib.ag_device_memory(self.native).reserved)
+
+    def allow_tf32(self, is_wanted: bool) -> None:
+        """A profile that is forced on another device emulates it, as it does the matrix unit."""
+        passed = self.info.instructions.split()
+        has_it = self.profile.matrix == "mma80" and ("tf32" in passed or "mma80" not in passed)
+        if self.profile.tf32 != (is_on := is_wanted and has_it):
+            self.profile = replace(self.profile, tf32=is_on)
 
     def keep_times(self, wanted: bool) -> None:
         """A queue that times its commands is slower on some drivers, so it serves only then."""

@@ -13,6 +13,7 @@ from speed_patches import needs_speed_patches, without
 from tensorflow.python.eager.polymorphic_function import tracing_compilation
 
 import anygpu
+from anygpu.kernels.profile import PROFILES
 from anygpu.settings import settings
 from anygpu.tensorflow.loading import startup
 from anygpu.tensorflow.patches import required
@@ -254,3 +255,22 @@ def test_batch_logs_are_fetched_only_for_a_reader(model, monkeypatch):
     reader = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: read.append(logs))
     assert count(1, reader) == count(1) + 3
     assert [type(logs["loss"]) for logs in read] == [float] * 3
+
+
+def test_tf32_follows_the_switch_and_starts_off(plugin, monkeypatch):
+    """The same function and the same op run before, while and after it is on."""
+    options, x = tf.config.experimental, np.full((32, 32), 1 + 2**-13, np.float32)
+    with tf.device("/GPU:1"):
+        a, b, traced = tf.constant(x), tf.eye(32), tf.function(tf.matmul)
+        monkeypatch.setattr(plugin.devices[1], "profile", PROFILES["sm86"])
+
+        def results():
+            return {float(f(a, b)[0, 0]) for f in (tf.matmul, traced)}
+
+        assert not options.tensor_float_32_execution_enabled() and results() == {1 + 2**-13}
+        options.enable_tensor_float_32_execution(True)
+        try:
+            assert options.tensor_float_32_execution_enabled() and results() == {1}
+        finally:
+            options.enable_tensor_float_32_execution(False)
+        assert results() == {1 + 2**-13}

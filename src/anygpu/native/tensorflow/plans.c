@@ -7,6 +7,10 @@
 
 enum { MOST_PLANS = 1024, MOST_BYTES = 16 << 20 }; /* for one kernel; a miss costs only binding */
 
+static volatile int64_t generation;
+
+void ag_forget_plans(void) { os_add(&generation, 1); }
+
 void *ag_plan_new(int64_t id, const int64_t *words, size_t count) {
   plan *made = malloc(sizeof *made + count * sizeof *words);
   if (!made) return NULL;
@@ -39,7 +43,7 @@ plan_entry *plan_entry_new(int ordinal, const ag_tensor *inputs, int count) {
   entry->users = 1;
   entry->key_words = words;
   int64_t *word = entry->key;
-  *word++ = ordinal;
+  *word++ = os_load(&generation) << 16 | ordinal;
   for (const ag_tensor *input = inputs; input < inputs + count; input++) {
     *word++ = (int64_t)input->same_as << 32 | input->dtype << 16 | input->rank;
     for (int axis = 0; axis < input->rank; axis++) *word++ = input->dims[axis];

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import numpy as np
 
 from anygpu.compiler.program import compile_graph
 from anygpu.ir import compose, evaluate
-from anygpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, Array
+from anygpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, Array, DType
 from anygpu.ir.graph import Graph
 from anygpu.ir.symbolic.sizes import Scope
 from anygpu.kernels.kernel import assemble
@@ -75,17 +74,28 @@ def _shuffle(name: str, suits: Callable[[DeviceInfo], bool]) -> Instruction:
     return Instruction(f"shuffle_{name}", "shuffle", suits, _probe_shuffles)
 
 
-def _probe_products(device: Device) -> None:
-    """Each type and layout, in whole tiles and at an edge. Sums in 16 bits would miss the
+def _probe_halves(device: Device) -> None:
+    for dtype in (FLOAT16, *[BFLOAT16] * device.profile.has_matrix_unit(BFLOAT16)):
+        _probe_products(device, dtype)
+
+
+def _probe_tf32(device: Device) -> None:
+    device.allow_tf32(True)
+    _probe_products(device, FLOAT32)
+
+
+def _probe_products(device: Device, dtype: DType) -> None:
+    """Each layout, in whole tiles and at an edge. Sums in 16 bits would miss the
     tolerance. Small gradients need float16's denormals, and loss scaling needs its infinities."""
     profile, random = device.profile, np.random.default_rng(0)
-    dtypes = [FLOAT16, *[BFLOAT16] * profile.has_matrix_unit(BFLOAT16)]
-    for dtype, is_turned in itertools.product(dtypes, (False, True)):
+    for is_turned in (False, True):
         m, k, n = (72, 40, 152) if is_turned else (256, 64, 128)
         a, b = random.standard_normal((m, k)), random.standard_normal((k, n))
         if is_turned:
             a *= 2.0**-17
             a[1, 2], b[3, 4] = np.inf, np.nan
+        if dtype == FLOAT32:  # to what TF32 holds
+            a, b = a.astype(FLOAT16), b.astype(FLOAT16)
         arrays = [np.ascontiguousarray(x.T if is_turned else x).astype(dtype) for x in (a, b)]
         x, y = (compose.parameter(f"x{i}", z.shape, dtype) for i, z in enumerate(arrays))
         left, right = (z.transpose([1, 0] if is_turned else [0, 1]).widened() for z in (x, y))
@@ -101,7 +111,7 @@ def _product(name: str, architectures: str, also: Callable[[DeviceInfo], bool]) 
         is_known = re.fullmatch(architectures, info.architecture.name)
         return bool(is_known) and not info.is_mesa and also(info)
 
-    return Instruction(name, "product", suits, _probe_products)
+    return Instruction(name, "product", suits, _probe_halves)
 
 
 def _has_tensor_cores(info: DeviceInfo) -> bool:
@@ -119,7 +129,8 @@ INSTRUCTIONS = (
     _shuffle("intel", _has("cl_intel_required_subgroup_size")),
     _shuffle("cl3", _has("cl_khr_subgroup_shuffle")),
     _shuffle("cl2", _has("cl_khr_subgroup_shuffle")),
-    _product("mma80", r"sm([89]\d|\d{3})", bool),
+    _AMPERE := _product("mma80", r"sm([89]\d|\d{3})", bool),
+    Instruction("tf32", "tf32", _AMPERE.suits, _probe_tf32),
     _product("mma75", r"sm(7[5-9]|[89]\d|\d{3})", _has_tensor_cores),
     _product("wmma12", r"gfx12..", bool),
     _product("wmma11", r"gfx11..", bool),

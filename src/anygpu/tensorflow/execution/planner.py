@@ -98,7 +98,7 @@ class Planner:
             signature.append(constant.signature)
             integers += constant.integers
         with self._lock:
-            kind = device, *signature
+            kind = device, device.profile.tf32, *signature
             family = self._families.get(self._key(kind, arguments), _Family)
             for variant in family.variants:
                 if sizes := variant.match(integers):

@@ -42,6 +42,7 @@ from anygpu.tensorflow.execution.rebuilds import Retraces
 from anygpu.tensorflow.execution.steps import Preparer
 from anygpu.tensorflow.graph import rewrite, stacking
 from anygpu.tensorflow.graph.reference_variables import ReferencesAsResources
+from anygpu.tensorflow.patches.required.configuration import tf32
 from anygpu.tensorflow.subgraphs import placement, subgraph
 from anygpu.tensorflow.subgraphs.naming import kernel_names
 from anygpu.tensorflow.subgraphs.subgraph import Subgraph
@@ -154,11 +155,11 @@ class Plugin:
                 return ffi.NULL
             if counting.serves(kernel.graph):
                 return ffi.NULL
+            device = self.devices[ordinal]
+            device.allow_tf32(tf32.is_on)
             try:
                 with interrupts.allowed():
-                    plan = kernel.planner.plan(
-                        self.devices[ordinal], arguments, kernel.graph.constants
-                    )
+                    plan = kernel.planner.plan(device, arguments, kernel.graph.constants)
             except Refusal as refusal:
                 kernel.last_refusal = Refusal(refusal.op, refusal.reason)  # without the traceback
                 return ffi.NULL

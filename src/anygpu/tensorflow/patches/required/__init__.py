@@ -23,6 +23,7 @@ from anygpu.tensorflow.patches.required import (
 _FUNCTIONS = "tensorflow.python.eager.polymorphic_function.polymorphic_function"
 _CONTEXT = "tensorflow.python.eager.context"
 _KERAS_UTILS = "keras.src.utils.python_utils"
+_TF32 = "tensorflow.python.util._pywrap_tensor_float_32_execution"
 _SESSION = "tensorflow.python.client.session"
 
 
@@ -33,6 +34,7 @@ def patches(devices: Sequence[DeviceInfo]) -> list[tuple[str, Callable[[ModuleTy
         ("tensorflow.python.saved_model.function_deserialization", xla.loaded_functions_skip_xla),
         (_CONTEXT, partial(configuration.details_need_no_open_device, devices)),
         (_CONTEXT, configuration.new_contexts_get_our_defaults),
+        (_TF32, configuration.tf32_is_off_until_it_is_asked_for),
         (_CONTEXT, memory.figures_are_the_allocators),
         (_CONTEXT, memory.limits_are_honoured),
         (_SESSION, memory.fractions_are_honoured),
