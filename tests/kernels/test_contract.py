@@ -125,7 +125,9 @@ _SLOW = [pytest.param(*x, marks=pytest.mark.slow) for x in (("cpu8", False), ("c
 
 
 @pytest.mark.parametrize(("profile", "symbolic"), [("cpu16", False), *_SLOW])
-@pytest.mark.parametrize("case", [(1, 1301, 530, 131, ""), (2, 203, 1101, 270, "a")], ids=str)
+@pytest.mark.parametrize(
+    "case", [(1, 1301, 530, 131, ""), (2, 203, 1101, 270, "a"), (19, 37, 150, 70, "")], ids=str
+)
 def test_a_cpu_fetches_ahead_for_large_operands(device_as, profile, symbolic, case):
     def residual(multiply):
         return lambda a, b, c: [product(case[-1], multiply)(a, b) + c]
@@ -147,3 +149,15 @@ def test_a_cpus_epilogue_reads_a_repeated_row_in_vectors(device_as):
     assert "offsets" not in kernel.source
     expected = ((a @ b).reshape(37, 3, 3, 32) + bias) * scale
     assert_same(computed(device, by_heads, *arrays), [expected])
+
+
+def test_a_cpu_reads_a_colour_images_windows_by_table_for_a_filters_gradient(device_as):
+    def gradient(image, slopes):
+        windows = image.view([27, 144], lambda m, k: [k // 12 + m // 9, k % 12 + m // 3 % 3, m % 3])
+        return compose.matmul(windows, slopes)
+
+    device, (image, slopes) = device_as("cpu16"), (arrays := (whole(14, 14, 3), whole(144, 19)))
+    (kernel,) = compile_graph(graph_of(gradient, arrays), device.profile).kernels
+    assert "shifts" in kernel.source
+    windows = np.lib.stride_tricks.sliding_window_view(image, (3, 3, 3)).reshape(144, 27)
+    assert_same(computed(device, gradient, *arrays), [windows.T @ slopes])

@@ -10,9 +10,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, greatest, hint, least, same
+from anygpu.ir.symbolic.positions import unravel
+from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, greatest, hint, least, same, substitute
 from anygpu.kernels.language import (
     INDEX,
     Builder,
@@ -24,6 +25,7 @@ from anygpu.kernels.language import (
     Value,
     index,
     register_type,
+    select,
 )
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.cpu.left_operands import (
@@ -53,10 +55,20 @@ _MOST_ROWS = 11 * BAND  # in one task
 _WORTH_A_THREAD = 1 << 19  # multiply-adds
 _SMALL_RESULT = 1 << 17  # elements; up to this, threads may each have a copy
 _WIDE = 1024  # columns
+_FEW_ROWS = _MOST_ROWS // 2
 _FETCHING_STRIPS = 32
 _WHOLE = Axis("part", 1)
 
 Span: TypeAlias = tuple[Size, Size]  # a start and a stop
+
+
+class _Block(NamedTuple):
+    """A part of the product."""
+
+    batch: Size
+    rows: Span
+    columns: Span
+    lines: Span
 
 
 @dataclass(frozen=True)
@@ -68,6 +80,7 @@ class Blocking:
     depth: Size  # of one slab
     block_rows: Size
     block_columns: Size
+    fetches_slabs: bool  # whether the cache has room for the next slab too
 
     @property
     def columns(self) -> int:
@@ -84,7 +97,7 @@ def _threads(work: Contraction, profile: Profile) -> Size:
 
 
 def choose_blocking(
-    work: Contraction, k: Size, threads: Size, profile: Profile, in_bands: bool
+    work: Contraction, k: Size, threads: Size, profile: Profile, is_direct: bool = True
 ) -> Blocking:
     batch, m, n = (axis.extent for axis in (work.batch, work.m, work.n))
     width = vector_width(profile, profile.simd_width, work.a.dtype)
@@ -95,7 +108,9 @@ def choose_blocking(
     if roughly_within(m, 4, slack=2):
         rows = 4
     deepest, room = 512 if profile.registers > 16 else 256, profile.local_bytes
-    if in_bands:  # the next slab shares the cache, and so do the totals if they are few
+    # Few rows soon use up a slab, so packing it must not wait for memory.
+    has_few_rows = bool(far_loads([work.b], work.n)) and roughly_within(m, _FEW_ROWS, slack=2)
+    if fetches_slabs := has_few_rows or (is_direct and InBands.takes(work)):
         has_few_totals = hint(m) * min(hint(n), 512) * work.a.dtype.itemsize <= 2 * room
         deepest, room = 128 if has_few_totals else 256, room // 2
     depth = _round_up(ceil_div(k, ceil_div(k, deepest)), width)
@@ -109,7 +124,14 @@ def choose_blocking(
         ceil_div(m, _MOST_ROWS), ceil_div(shares, 1 if is_tall else ceil_div(n, block_columns))
     )
     return Blocking(
-        width, rows, vectors, deepest, depth, _round_up(ceil_div(m, down), rows), block_columns
+        width,
+        rows,
+        vectors,
+        deepest,
+        depth,
+        _round_up(ceil_div(m, down), rows),
+        block_columns,
+        fetches_slabs,
     )
 
 
@@ -128,7 +150,7 @@ def part_length(work: Contraction, profile: Profile) -> Size | None:
 def schedule_parts(
     work: Contraction, part: Axis, length: Size, title: str, profile: Profile
 ) -> Section:
-    blocking = choose_blocking(work, length, 1, profile, InBands.takes(work))
+    blocking = choose_blocking(work, length, 1, profile)
     return _Multiply(work, blocking, None, profile).write(title, part, length)
 
 
@@ -141,8 +163,7 @@ def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
         or roughly_within(m, 128)
         or roughly_within(k, 32)
     )
-    in_bands = is_direct and InBands.takes(work)
-    blocking = choose_blocking(work, k, _threads(work, profile), profile, in_bands)
+    blocking = choose_blocking(work, k, _threads(work, profile), profile, is_direct)
     if is_direct:
         return [_Multiply(work, blocking, None, profile).write(title, _WHOLE, k)]
     strips = Strips(work, blocking.rows, blocking.depth)
@@ -152,6 +173,8 @@ def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
 
 def _left_operand(work: Contraction, blocking: Blocking) -> InPlace:
     if InBands.takes(work):
+        if InBands.gathers(work) and ByTable.takes(work):
+            return ByTable(work, blocking.rows, blocking.deepest)
         return InBands(work, blocking.rows, blocking.depth)
     if Widened.takes(work, blocking.width):
         return Widened(work, blocking.rows, blocking.depth, blocking.width)
@@ -179,7 +202,8 @@ class _Multiply:
         down = Axis("down", ceil_div(m, blocking.block_rows))
         across = Axis("across", ceil_div(n, blocking.block_columns))
         tasks = part.extent * work.batch.extent * down.extent * across.extent
-        items = least(tasks, 8 * self.profile.compute_units)
+        # A work-item can fetch ahead only for its own tasks.
+        items = least(tasks, (4 if blocking.fetches_slabs else 8) * self.profile.compute_units)
         # With one slab, a strip of totals is finished at once, and all strips share one place.
         keeps_totals = least(ceil_div(length, blocking.depth) - 1, 1)
         total_rows = blocking.rows + keeps_totals * (blocking.block_rows - blocking.rows)
@@ -193,21 +217,40 @@ class _Multiply:
         drops_zero_rows = isinstance(self.left, InBands) and work.skips_zero_rows
         self._ahead = Lookahead(kernel, own) if self._looks_ahead() else None
 
+        def block_at(task: Size) -> _Block:
+            extents = (part.extent, work.batch.extent, down.extent, across.extent)
+            share, batch, row, column = unravel(task, extents)
+            top, left = row * blocking.block_rows, column * blocking.block_columns
+            return _Block(
+                batch,
+                (top, least(top + blocking.block_rows, m)),
+                (left, least(left + blocking.block_columns, n)),
+                (share * length, least(share * length + length, k)),
+            )
+
+        def slab_after(task: Size, back: Size, end: Size) -> _Block:
+            """In this task, or else in the work-item's next one."""
+            is_last = index(back).equals(end)
+            number = select(is_last, least(task + items, tasks - 1), task)
+            block = block_at(kernel.define(Axis("next_task", tasks), number))
+            front = kernel.define(Axis("next_front", k), select(is_last, block.lines[0], back))
+            return block._replace(lines=(front, least(front + blocking.depth, block.lines[1])))
+
         with kernel.loop(Axis("task", tasks), item, tasks, items) as task:
             kernel.decode([part, work.batch, down, across], task)
-            first = kernel.define(Axis("first_row", m), down.expr() * blocking.block_rows)
-            last = least(first + blocking.block_rows, m)
-            left = kernel.define(Axis("left", n), across.expr() * blocking.block_columns)
-            right = kernel.define(Axis("right", n + 1), least(left + blocking.block_columns, n))
-            start = 0 if same(part.extent, 1) else part.expr() * length
-            start = kernel.define(Axis("start", k), start)
-            end = kernel.define(Axis("end", k + 1), least(start + length, k))
+            block = block_at(task)
+            first, last = kernel.define(Axis("first_row", m), block.rows[0]), block.rows[1]
+            left = kernel.define(Axis("left", n), block.columns[0])
+            right = kernel.define(Axis("right", n + 1), block.columns[1])
+            start = kernel.define(Axis("start", k), block.lines[0])
+            end = kernel.define(Axis("end", k + 1), block.lines[1])
             with kernel.loop(Axis("front", k), start, end, blocking.depth) as front:
                 back = kernel.define(Axis("back", k + 1), least(front + blocking.depth, end))
                 room = blocking.deepest if drops_zero_rows else 0
                 depth, used = panels.pack(left, right, front, back, room)
                 slab = Slab(kernel, band, first, front, depth, used)
                 self.left.begin_slab(slab)
+                following = slab_after(task, back, end) if self._fetches_slabs() else None
                 if self.strips:
                     self.strips.forget_finiteness(kernel)
                 with kernel.loop(Axis("top", m), first, last, blocking.rows) as top:
@@ -220,7 +263,9 @@ class _Multiply:
                     if ahead := self._ahead:
                         lines = listing.lines(depth) if listing else index(depth)
                         with ahead.listing(ceil_div(right - left, blocking.columns), lines):
-                            self._list(ahead, slab, panels, (top, last), (left, right), (back, end))
+                            self._list(ahead, slab, (top, last), (left, right), (back, end))
+                            if following:
+                                self._list_slab(ahead, following, (first, last), top)
                             if self._has_far_totals(length):
                                 count = keeps_totals * blocking.rows * blocking.block_columns
                                 ahead.add_stretch(totals + count, count)
@@ -245,14 +290,13 @@ class _Multiply:
         nbytes = hint(blocking.block_rows * blocking.block_columns) * itemsize
         return hint(length) > hint(blocking.depth) and nbytes > self.profile.local_bytes
 
-    def _looks_ahead(self) -> bool:
-        work = self.work
-        has_far_slabs = isinstance(self.left, InBands) and far_loads([work.b], work.n)
-        return bool(self.left.is_far() or has_far_slabs or self._far())
+    def _fetches_slabs(self) -> bool:
+        return self.blocking.fetches_slabs and bool(far_loads([self.work.b], self.work.n))
 
-    def _list(
-        self, ahead: Lookahead, slab: Slab, panels: Panels, rows: Span, columns: Span, rest: Span
-    ) -> None:
+    def _looks_ahead(self) -> bool:
+        return self.left.is_far() or self._fetches_slabs() or bool(self._far())
+
+    def _list(self, ahead: Lookahead, slab: Slab, rows: Span, columns: Span, rest: Span) -> None:
         """What is needed after a strip. `rows` start with it, and `rest` is k after this slab."""
         work, blocking, (top, last), (back, end) = self.work, self.blocking, rows, rest
         with self.kernel.when(index(back).equals(end)):
@@ -260,15 +304,26 @@ class _Multiply:
             ahead.add_block(self._far(), strip, (work.n, *columns))
         if self.left.is_far():
             self.left.look_ahead(ahead, slab, top, last)
-        if isinstance(self.left, InBands):  # the last strips each take a share of the next slab
-            strips = least(ceil_div(last - slab.first_row, blocking.rows), _FETCHING_STRIPS)
-            share = self.kernel.define(
-                Axis("share_of_slab", blocking.depth + 1), ceil_div(blocking.depth, strips)
-            )
-            later = (last - 1 - top) // blocking.rows
-            with self.kernel.when(index(later) < strips):
-                first = back + (strips - 1 - later) * share
-                panels.look_ahead(ahead, columns, (first, least(first + share, end)))
+
+    def _list_slab(self, ahead: Lookahead, block: _Block, rows: Span, top: Size) -> None:
+        """The last strips of the rows each take a share of the next slab's operands."""
+        work, blocking, kernel = self.work, self.blocking, self.kernel
+        strips = least(ceil_div(rows[1] - rows[0], blocking.rows), _FETCHING_STRIPS)
+        later = (rows[1] - 1 - top) // blocking.rows
+        operands = [(work.b, (work.n, *block.columns))]
+        nbytes = hint(blocking.block_rows * blocking.depth) * work.a.dtype.itemsize
+        if InBands.takes(work) and 3 * nbytes <= self.profile.local_bytes:
+            operands.append((work.a, (work.m, *block.rows)))
+        with kernel.when(index(later) < strips):
+            start, stop = block.lines
+            share = ceil_div(stop - start, strips)
+            first = start + (strips - 1 - later) * share
+            for operand, along in operands:
+                places = [
+                    (x.buffer, substitute(x.offset, {work.batch: block.batch}))
+                    for x in far_loads([operand], along[0])
+                ]
+                ahead.add_block(places, (work.k, first, least(first + share, stop)), along)
 
     def _counting(self, count: Value, unroll: Unroll) -> AbstractContextManager[Value]:
         if self._ahead:

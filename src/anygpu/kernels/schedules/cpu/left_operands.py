@@ -50,6 +50,14 @@ class Slab(NamedTuple):
     used: Pointer | None  # where each line is, counted from the front, if some were dropped
 
 
+def _is_contiguous(element: Element, axis: Axis, width: int) -> bool:
+    """Whether it has loads, and each aligned vector along the axis is in one piece."""
+    lane, chunk = Axis("lane", width), Axis("chunk", ceil_div(axis.extent, width))
+    at: dict[Atom, Size] = {axis: chunk.expr() * width + lane.expr()}
+    loads = [x for x in elements_of([element]) if x.kind == "load"]
+    return {str(stride(substitute(x.offset, at), lane)) for x in loads} == {"1"}
+
+
 class InPlace:
     """For an operand whose rows are contiguous."""
 
@@ -99,12 +107,7 @@ class Widened(InPlace):
 
     @staticmethod
     def takes(work: Contraction, width: int) -> bool:
-        """If each vector along k is contiguous."""
-        lane, chunk = Axis("lane", width), Axis("chunk", ceil_div(work.k.extent, width))
-        at: dict[Atom, Size] = {work.k: chunk.expr() * width + lane.expr()}
-        loads = [x for x in elements_of([work.a]) if x.kind == "load"]
-        strides = (str(stride(substitute(x.offset, at), lane)) for x in loads)
-        return work.a.kind == "cast" and all(x == "1" for x in strides) and bool(loads)
+        return work.a.kind == "cast" and _is_contiguous(work.a, work.k, width)
 
     def begin_strip(self, slab: Slab, top: Size) -> None:
         kernel, work, width = slab.kernel, self.work, self._width
@@ -184,6 +187,11 @@ class InBands(InPlace):
     @staticmethod
     def takes(work: Contraction) -> bool:
         return runs_along(work.a, work.m) > max(runs_along(work.a, work.k), 0)
+
+    @staticmethod
+    def gathers(work: Contraction) -> bool:
+        """Whether its vectors would be loaded lane by lane, like a colour image's windows."""
+        return not _is_contiguous(work.a, work.m, _VECTOR)
 
     def begin_strip(self, slab: Slab, top: Size) -> None:
         kernel, work, rows, pieces = slab.kernel, self.work, self.rows, BAND // _PIECE

@@ -14,7 +14,6 @@ from anygpu.kernels.language import (
     any_lane,
     index,
 )
-from anygpu.kernels.schedules.cpu.lookahead import Lookahead, far_loads
 from anygpu.kernels.schedules.cpu.vectors import aligned, prefetch, transposed
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.work import Contraction, runs_along
@@ -82,14 +81,6 @@ class Panels:
             used[count] = index(line).cast(INT)
             count += any_lane(is_set)
         return kept, used
-
-    def look_ahead(
-        self, ahead: Lookahead, columns: tuple[Size, Size], lines: tuple[Size, Size]
-    ) -> None:
-        """Lists a part of the operand that is yet to be packed."""
-        work = self._work
-        places = [(x.buffer, x.offset) for x in far_loads([work.b], work.n)]
-        ahead.add_block(places, (work.k, *lines), (work.n, *columns))
 
     def _vector(self, target: Pointer, n: Size, k: Size, right: Size) -> Value:
         """Pack one vector along n, and give it back."""
