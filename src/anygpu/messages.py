@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TextIO
+from typing import TextIO, TypeVar
 
 from anygpu.settings import Log, SettingError, settings
 
-_PATIENCE = 1.0  # seconds before progress shows
+_T = TypeVar("_T")
+_PATIENCE, _REFRESH = 1.0, 0.1  # seconds before progress shows, and between its updates
 
 
 def _is_shown(level: Log) -> bool:
@@ -53,17 +54,23 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun if count == 1 else plural}"
 
 
+def _is_watched() -> bool:
+    """Jupyter's and Colab's streams are no terminals, but redraw a line as those do."""
+    stream = sys.stderr
+    is_notebook = type(stream).__module__.startswith("ipykernel.")
+    return stream is not None and (is_notebook or stream.isatty()) and _is_shown(Log.NORMAL)
+
+
 @contextmanager
 def progress(activity: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A counter on a terminal, which is erased at the end. Call the result as work gets done."""
-    start, done, shown = time.monotonic(), 0, ""
+    """A counter on a terminal or in a notebook, erased at the end. Call the result as work ends."""
+    due, done, shown = time.monotonic() + _PATIENCE, 0, ""
 
     def advance(count: int) -> None:
-        nonlocal done, shown
+        nonlocal due, done, shown
         done += count
-        is_watched = sys.stderr is not None and sys.stderr.isatty() and _is_shown(Log.NORMAL)
-        if is_watched and time.monotonic() - start >= _PATIENCE:
-            shown = f"anygpu: {activity}, {done} of {total}"
+        if time.monotonic() >= due and _is_watched():
+            due, shown = time.monotonic() + _REFRESH, f"anygpu: {activity}, {done} of {total}"
             print(f"\r{shown}", end="", file=sys.stderr, flush=True)
 
     try:
@@ -71,3 +78,11 @@ def progress(activity: str, total: int) -> Iterator[Callable[[int], None]]:
     finally:
         if shown:
             print(f"\r{' ' * len(shown)}\r", end="", file=sys.stderr, flush=True)
+
+
+def tracked(activity: str, items: Sequence[_T]) -> Iterator[_T]:
+    """The items, with the progress of going through them."""
+    with progress(activity, len(items)) as advance:
+        for item in items:
+            yield item
+            advance(1)

@@ -28,6 +28,7 @@ from anygpu.kernels.schedules.gpu import recurrence as recurrence_gpu
 from anygpu.kernels.schedules.shared.recurrence import CrossRowDependence, TooLarge
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer, Map, Store, loops_of
+from anygpu.messages import tracked
 
 
 def launches_of(fusion: Fusion, memory: Memory, profile: Profile) -> Launches:
@@ -39,7 +40,7 @@ def launches_of(fusion: Fusion, memory: Memory, profile: Profile) -> Launches:
     for number, group in joined.items():
         members = [x for k in group.numbers for x in fusion.groups[k]]
         sections[number] = _marked(_rows(group, fusion, memory, profile), origins_of(members))
-    for number in sorted(fusion.order.before.keys() - joined.keys()):
+    for number in tracked("scheduling", sorted(fusion.order.before.keys() - joined.keys())):
         members = fusion.groups[number]
         head = members[0]
         if isinstance(head, LoopNode):

@@ -8,11 +8,11 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import anygpu
 from anygpu.compiler.program import Program
 from anygpu.ir.graph import Invalid
 from anygpu.ir.symbolic.sizes import Scope
@@ -40,7 +40,7 @@ def _stamps(folder: str) -> Iterator[tuple[str, int, int]]:
 
 # Two checkouts have one version number, so the files stand for it. They are looked at on import,
 # since a notebook may upgrade them while the old code runs on.
-_COMPILER = cache.digest(np.__version__, sorted(_stamps(os.path.dirname(anygpu.__file__))))
+_COMPILER = cache.digest(np.__version__, sorted(_stamps(str(Path(__file__).parents[2]))))
 
 
 @dataclass(frozen=True)

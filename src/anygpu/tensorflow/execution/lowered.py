@@ -13,6 +13,7 @@ from anygpu.ir.graph import Graph, Invalid, Node, Op
 from anygpu.ir.loops import weights_of
 from anygpu.ir.symbolic.sizes import Scope, Shape, Size
 from anygpu.ir.value import Value
+from anygpu.messages import progress
 from anygpu.runtime.execution.binding import Slot
 from anygpu.runtime.native import lib
 from anygpu.tensorflow.api.nodes import HELD_TYPES, Operation
@@ -132,6 +133,7 @@ def _results(
     positions = {x.name: k for k, x in enumerate(subgraph.operations)}
 
     def execute(operation: Operation, operands: list[Any]) -> list[Any]:
+        advance(1)
         if operation.op == "Const" and subgraph.is_cluster:
             return [given.get(operation.name, operation.name)]  # a text goes by its name
         if operation.name in given:
@@ -143,7 +145,8 @@ def _results(
         except Invalid as error:
             raise Refusal(operation.op.removeprefix("_Anygpu"), str(error)) from None
 
-    return subgraph.run(inputs, execute)
+    with progress("reading ops", len(positions)) as advance:
+        return subgraph.run(inputs, execute)
 
 
 def _record_use(subgraph: Subgraph, graph: Graph, failure: checks.Failure | None) -> int:

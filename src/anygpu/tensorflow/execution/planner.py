@@ -81,6 +81,15 @@ class Planner:
         self, device: Device, arguments: Sequence[Argument], constants: Mapping[str, Constant]
     ) -> Plan:
         self._check(device, arguments)
+        first = self.subgraph.operations[0]
+        if not self.subgraph.is_cluster and (
+            composed := self._preparer.lists.plan(device, first, arguments)
+        ):
+            return composed
+        if any(
+            x.kind == lib.AG_KEYED and np.prod(x.shape) > _MOST_KEYED_ELEMENTS for x in arguments
+        ):
+            raise Refusal(first.op, "its indices are too many to compile for")
         signature: list[object] = []
         integers: list[int] = []  # every size, and every keyed integer
         owners: list[Argument] = []  # of the first integers
@@ -142,8 +151,6 @@ class Planner:
         for argument in arguments:
             if argument.tf_type not in HELD_TYPES:
                 raise Refusal(first.op, "anygpu has no lowering for this variable's type")
-            if argument.kind == lib.AG_KEYED and np.prod(argument.shape) > _MOST_KEYED_ELEMENTS:
-                raise Refusal(first.op, "its indices are too many to compile for")
 
     def _compile(
         self, device: Device, request: Request, arguments: Sequence[Argument], kind: object

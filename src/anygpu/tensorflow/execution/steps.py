@@ -20,12 +20,14 @@ from anygpu.runtime.execution.step_file import SavedStep, Spread
 from anygpu.settings import Log, settings
 from anygpu.tensorflow.api.nodes import HELD_TYPES
 from anygpu.tensorflow.execution.arguments import Argument
+from anygpu.tensorflow.execution.lists import ListPlanner
 from anygpu.tensorflow.execution.lowered import Interface, Lowered, Request, Result
 from anygpu.tensorflow.execution.plans import RECORD_SLOTS
 
 
 class Preparer:
     def __init__(self) -> None:
+        self.lists = ListPlanner()
         self._file_numbers = itertools.count(1)
         self._traced: list[SavedStep] | None = None
 
