@@ -74,12 +74,12 @@ def without_emulation():
 
 def plant(old, new):
     def faulty(steps, profile):
-        built = kernel.assemble(steps, profile)
+        built = kernel.side_by_side(steps, profile)
         source = built.source.replace(old, new)
         source = source.replace(") {\n", ") {\n  __local float spare[256];\n", "spare" in new)
         return replace(built, source=source)
 
-    chains.assemble = faulty
+    chains.side_by_side = faulty
 
 
 def without_freezes(builder):
@@ -146,7 +146,8 @@ def main(names, *words):
             if word in FAULTS:
                 word, *change = FAULTS[word]
                 plant(*change)
-            results += [passes(x, device, done) for x in CHECKS if x.is_small and word in x.title]
+            chosen = (x for x in CHECKS if word in x.title and (x.is_small or word == x.title))
+            results += [passes(x, device, done) for x in chosen]
     return int(not all(results))
 
 

@@ -46,7 +46,7 @@ def assert_clean(ended):
 
 def test_no_family_has_a_fault_under_any_kind_of_profile(simulate):
     titles = assert_clean(simulate(",".join(QUICK_PROFILES)))
-    for family in {check.family for check in CHECKS}:
+    for family in {check.family for check in CHECKS if check.is_small}:
         for profile in ("gfx803", "minimal"):
             assert any(title.startswith(f"== {profile}, {family}:") for title in titles)
 
@@ -54,7 +54,7 @@ def test_no_family_has_a_fault_under_any_kind_of_profile(simulate):
 @pytest.mark.slow
 @pytest.mark.parametrize("profile", SLOW_PROFILES)
 def test_the_other_profiles_have_no_fault(simulate, profile):
-    assert len(assert_clean(simulate(profile))) >= len({check.family for check in CHECKS})
+    assert len(assert_clean(simulate(profile))) >= len({x.family for x in CHECKS if x.is_small})
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,13 @@ def test_the_other_profiles_have_no_fault(simulate, profile):
 )
 def test_the_other_schedules_have_no_fault(simulate, variant):
     assert len(assert_clean(simulate(variant))) >= 9
+
+
+@pytest.mark.slow
+def test_column_sums_and_shared_launches_have_no_fault(simulate):
+    """Only tensors that are large for a simulator get these schedules."""
+    titles = [x.title for x in CHECKS if x.family == "columns" or x.name == "side by side"]
+    assert len(assert_clean(simulate("gfx803", *titles))) == len(titles) > 1
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from anygpu.compiler.attention.work import attention_work
 from anygpu.compiler.chains import chains
+from anygpu.compiler.fusion.column_sums import column_sum_sections
 from anygpu.compiler.fusion.fuse import Fusion, fuse_body
 from anygpu.compiler.fusion.generate import rows_title, scheduled, works_of
 from anygpu.compiler.fusion.inline import Inliner, Memory
@@ -40,7 +41,11 @@ def launches_of(fusion: Fusion, memory: Memory, profile: Profile) -> Launches:
     for number, group in joined.items():
         members = [x for k in group.numbers for x in fusion.groups[k]]
         sections[number] = _marked(_rows(group, fusion, memory, profile), origins_of(members))
-    for number in tracked("scheduling", sorted(fusion.order.before.keys() - joined.keys())):
+    summing = column_sum_sections(fusion, joined, memory, profile)
+    sections |= summing
+    for number in tracked(
+        "scheduling", sorted(fusion.order.before.keys() - joined.keys() - summing.keys())
+    ):
         members = fusion.groups[number]
         head = members[0]
         if isinstance(head, LoopNode):

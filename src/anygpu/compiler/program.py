@@ -13,9 +13,12 @@ from anygpu.compiler.launches import launches_of
 from anygpu.compiler.loops.blocks import hoist_out_of_loops
 from anygpu.compiler.loops.gates import gate_loops
 from anygpu.compiler.loops.prune import prune_loops
+from anygpu.compiler.passes.activation_masks import recompute_masks
+from anygpu.compiler.passes.broadcasts import hoist_above_broadcasts
 from anygpu.compiler.passes.convolutions import write_out_convolutions
 from anygpu.compiler.passes.layout import follow_layouts
 from anygpu.compiler.passes.simplify import simplify
+from anygpu.compiler.passes.statistics import take_statistics_at_once
 from anygpu.compiler.passes.summed_products import join_summed_products
 from anygpu.compiler.passes.thin_products import expand_thin_products
 from anygpu.ir.graph import Graph, LiteralNode
@@ -51,8 +54,10 @@ def optimize(graph: Graph, profile: Profile) -> Graph:
     graph = join_summed_products(graph)
     graph = follow_layouts(graph)
     graph = expand_thin_products(graph)
-    graph = simplify(graph)
-    return gate_loops(graph)
+    graph = simplify(hoist_above_broadcasts(graph))
+    graph = gate_loops(graph)
+    graph = take_statistics_at_once(graph)
+    return recompute_masks(graph)
 
 
 def compile_graph(graph: Graph, profile: Profile) -> Program:

@@ -294,6 +294,13 @@ def mix(x: Node, matrix: Array, over: tuple[int, int], purpose: str = "") -> Nod
     return _unless_empty(MixNode((x,), shape, x.dtype, rows, over, purpose))
 
 
+def mix_tiles(x: Node, matrix: Array, space: Shape) -> Node:
+    """Mixes [batch, tiles down, span, tiles across, span, channels] along the spans, and joins the
+    tiles to images of the size `space`. The last tiles may reach past the edges."""
+    shape, rows = (x.shape[0], *space, x.shape[5]), tuple(map(tuple, matrix.tolist()))
+    return _unless_empty(MixNode((x,), shape, x.dtype, rows, (2, 4), ""))
+
+
 def contract(a: Node, b: Node, is_masked: bool = False) -> Node:
     """The products of two stacks of matrices, [batch, m, k] and [batch, k, n].
 

@@ -12,6 +12,7 @@ from anygpu.ir.build import REPLACERS
 from anygpu.ir.dtypes import INTEGERS, Array, DType
 from anygpu.ir.functions import FUNCTIONS
 from anygpu.ir.graph import (
+    DEVIATIONS,
     WITH_RESULTS,
     ApplyNode,
     BitcastNode,
@@ -130,6 +131,9 @@ def _compute(node: Node, operands: list[Any]) -> Any:
             return np.take(operands[0], operands[1].astype(np.int64), node.axis, mode="clip")
         case ConcatNode():
             return np.concatenate(operands, node.axis)
+        case ReduceNode() if node.function in DEVIATIONS:
+            deviations = operands[0] - operands[0].mean(node.axes, keepdims=True)
+            return (deviations ** (1 + DEVIATIONS.index(node.function))).sum(node.axes)
         case ReduceNode():
             return getattr(np, node.function).reduce(operands[0], axis=node.axes)
         case ContractNode():
@@ -141,7 +145,9 @@ def _compute(node: Node, operands: list[Any]) -> Any:
             x = operands[0]
             for axis in node.axes:
                 x = np.moveaxis(np.tensordot(node.matrix, x, (1, axis)), 0, axis)
-            return x
+            if node.is_assembled:
+                x = x.reshape(shape[0], -1, x.shape[3] * x.shape[4], shape[3])
+            return x[tuple(map(slice, shape))]
         case ScatterNode():
             return _scatter(operands[0], operands[1], operands[2], node.function)
         case ScanNode():

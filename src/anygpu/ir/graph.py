@@ -135,9 +135,15 @@ class ConcatNode(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ReduceNode(Node):
+    """Two functions come only from the compiler's passes: see `DEVIATIONS`."""
+
     op = Op.REDUCE
     function: str
     axes: tuple[int, ...]  # ascending
+
+
+# The sums of `x - mean` and of its square, where `mean` is the rounded `sum(x) / count`.
+DEVIATIONS = ("deviations", "squared_deviations")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -168,6 +174,11 @@ class MixNode(Node):
     matrix: tuple[tuple[float, ...], ...]
     axes: tuple[int, int]
     purpose: str
+
+    @property
+    def is_assembled(self) -> bool:
+        """See `build.mix_tiles`."""
+        return self.rank < self.operands[0].rank
 
 
 @dataclass(frozen=True, eq=False, repr=False)

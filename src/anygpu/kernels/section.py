@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from anygpu.ir.symbolic.sizes import Size
-from anygpu.kernels.work import Buffer, Contraction
+from anygpu.kernels.work import Buffer, Contraction, PartialSums
 
 
 class Binding(NamedTuple):
@@ -58,6 +58,7 @@ class Section:
     multiply_adds: Size = 0  # in a GPU's tiles, with those that lie past an edge
     per_instruction: int = 1  # how many of those one instruction does for a work-item
     tunable: Tunable | None = None
+    partials: PartialSums | None = None  # that it leaves
     wave: int = 0  # the lanes of its waves, if it uses them
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
-from anygpu.ir.dtypes import DType
+from anygpu.ir.dtypes import FLOAT32, DType
 from anygpu.ir.symbolic.sizes import (
     Atom,
     Axis,
@@ -132,6 +132,83 @@ class Reduction:
 
 
 @dataclass(frozen=True)
+class Spread:
+    """Of one number, or of several that are summed up already."""
+
+    term: int  # of the sample, that is their sum
+    pivot: Element  # near them, so that differences from it lose no digits
+    mean: Element | None = None  # less the pivot
+    squares: Element | None = None  # of their deviations from the mean
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What one position adds to the sums of its column. All of it is float32."""
+
+    terms: tuple[Element, ...]
+    spreads: tuple[Spread, ...] = ()
+    count: Element | None = None  # of the numbers that a spread stands for, if that is not 1
+
+    @property
+    def elements(self) -> list[Element]:
+        more = (x for spread in self.spreads for x in (spread.pivot, spread.mean, spread.squares))
+        return [*self.terms, *filter(None, (*more, self.count))]
+
+
+@dataclass(frozen=True)
+class ColumnSums:
+    """Do the work, and add its samples over all axes but the last, which numbers the columns."""
+
+    work: Map | Reduction
+    samples: tuple[Sample, ...]
+
+    @property
+    def elements(self) -> list[Element]:
+        operands = self.work.operands if isinstance(self.work, Reduction) else ()
+        return [*operands, *(x for sample in self.samples for x in sample.elements)]
+
+
+@dataclass(frozen=True)
+class PartialSums:
+    """The column sums of each part of the rows, for a later launch to join."""
+
+    parts: Size
+    columns: Size
+    terms: int
+    spreads: tuple[int, ...]  # the term of each
+    values: Buffer  # [each term, then each spread's pivot, mean and squares; part; column]
+    counts: Buffer  # [part]; only spreads need it
+
+    @staticmethod
+    def of(sample: Sample, parts: Size, columns: Size) -> PartialSums:
+        parts, columns, terms = as_factor(parts), as_factor(columns), len(sample.terms)
+        values = Buffer(FLOAT32, (terms + 3 * len(sample.spreads)) * parts * columns)
+        spreads = tuple(x.term for x in sample.spreads)
+        return PartialSums(parts, columns, terms, spreads, values, Buffer(FLOAT32, parts))
+
+    def offsets(self, part: Size, column: Size) -> list[Size]:
+        fields = range(self.terms + 3 * len(self.spreads))
+        return [(field * self.parts + part) * self.columns + column for field in fields]
+
+    def sample(self, part: Size, column: Size) -> Sample:
+        fields = iter([load(self.values, at) for at in self.offsets(part, column)])
+        terms = tuple(next(fields) for _ in range(self.terms))
+        spreads = tuple(Spread(k, next(fields), next(fields), next(fields)) for k in self.spreads)
+        return Sample(terms, spreads, load(self.counts, part) if spreads else None)
+
+
+@dataclass(frozen=True)
+class JoinedSums:
+    """Join the parts, then run the stores for each column. The totals are those of the terms,
+    then each spread's sums of deviations and of their squares."""
+
+    partials: PartialSums
+    rows: Size
+    column: Axis
+    stores: tuple[Store, ...]
+
+
+@dataclass(frozen=True)
 class Contraction:
     """For each (batch, m, n): sum `a * b` over k, then run the stores."""
 
@@ -143,17 +220,15 @@ class Contraction:
     b: Element
     stores: tuple[Store, ...]
     skips_zero_rows: bool = False  # whether those of `b` may be left out
+    sample: Sample | None = None  # to sum over m, as `ColumnSums` does; the batch is then 1
+
+    @property
+    def sampled(self) -> list[Element]:
+        return self.sample.elements if self.sample else []
 
 
-@dataclass(frozen=True)
-class Mix:
-    """For each position in `axes`: store `matrix * tile * transpose(matrix)`, row by row."""
-
-    axes: tuple[Axis, ...]
-    matrix: tuple[tuple[float, ...], ...]
-    tile: tuple[tuple[Element, ...], ...]
-    target: Buffer
-    offsets: tuple[Size, ...]
+class Mix(Map):
+    """A map that computes a whole tile at each position."""
 
 
 @dataclass(frozen=True)
@@ -210,7 +285,7 @@ class Sort:
         return as_factor(product(axis.extent for axis in self.rows))
 
 
-Work = Map | Reduction | Contraction | Mix | Scatter | Scan | Sort
+Work = Map | Reduction | ColumnSums | JoinedSums | Contraction | Scatter | Scan | Sort
 
 
 def loops_of(coordinates: Sequence[Size]) -> tuple[Axis, ...]:

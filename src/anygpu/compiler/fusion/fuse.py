@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from anygpu.compiler.fusion.inline import Memory
 from anygpu.compiler.fusion.order import Order
 from anygpu.compiler.fusion.stages import ALONE, FAMILIES, LARGE, Reads, find_stages, is_given
-from anygpu.ir.graph import WITH_RESULTS, CastNode, Graph, Node, Op, ReduceNode, in_order
+from anygpu.ir.graph import (
+    DEVIATIONS,
+    WITH_RESULTS,
+    CastNode,
+    Graph,
+    Node,
+    Op,
+    ReduceNode,
+    in_order,
+)
 from anygpu.ir.loops import LoopNode
 from anygpu.ir.symbolic.sizes import Size, hint
 from anygpu.kernels.work import Buffer
@@ -16,6 +25,7 @@ from anygpu.kernels.work import Buffer
 _MOST_BUFFERS = 32
 _MOST_MEMBERS = 48
 _MOST_TOTALS = 4
+_MOST_WITH_A_MIX = 16  # members; each is written out for every element of the tile
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,7 @@ class Fusion:
     buffers: dict[Node, Buffer]  # for all that is given, or is read or kept outside its group
     outputs: tuple[Buffer, ...]
     scratch: dict[Node, list[Node]]  # the readers of each node that is stored only for them
+    stages: Collection[Node]  # the members of all groups
 
 
 def _copy(node: Node) -> Node:
@@ -102,7 +113,7 @@ def fuse(graph: Graph, joins_reductions: bool = True) -> Fusion:
                 and any(x not in members for x in readers[node])
             ):
                 buffers[node], scratch[node] = Buffer(node.dtype, node.size), readers[node]
-    return Fusion(groups, order, buffers, tuple(buffers[node] for node in outputs), scratch)
+    return Fusion(groups, order, buffers, tuple(buffers[node] for node in outputs), scratch, stages)
 
 
 def _merge(
@@ -117,7 +128,8 @@ def _merge(
         members = groups[first] + groups[second]
         families = [node for node in members if node.op in FAMILIES]
         touched = {*members, *(source for node in members for source in stages[node])}
-        is_small = len(touched) <= _MOST_BUFFERS and len(members) <= _MOST_MEMBERS
+        most = _MOST_WITH_A_MIX if any(x.op is Op.MIX for x in families) else _MOST_MEMBERS
+        is_small = len(touched) <= _MOST_BUFFERS and len(members) <= most
         has_one = sum(any(x.op in FAMILIES for x in groups[k]) for k in (first, second)) <= 1
         is_open = all(node.op not in ALONE for node in families)
         if is_small and is_open and (has_one or order.are_unrelated(first, second)):
@@ -128,7 +140,8 @@ def _merge(
     siblings: dict[object, list[Node]] = {}
     for node, reads in stages.items():
         if joins_reductions and isinstance(node, ReduceNode):
-            form = (node.function, node.axes, node.dtype, str(node.operands[0].shape))
+            function = "add" if node.function in DEVIATIONS else node.function
+            form = (function, node.axes, node.dtype, str(node.operands[0].shape))
             for source in (x for x in reads if hint(x.size) >= LARGE):
                 for earlier in siblings.setdefault((form, source), []):
                     is_free = home[earlier] != home[node] and order.are_unrelated(

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
 from anygpu.compiler.fusion.inline import Inliner, Memory
+from anygpu.compiler.fusion.mixes import mixed
 from anygpu.compiler.loops.rows import in_row, row_of, width
+from anygpu.ir.dtypes import BOOL, FLOAT32, INT64
 from anygpu.ir.graph import (
+    DEVIATIONS,
     ConcatNode,
     ContractNode,
     MixNode,
@@ -18,7 +22,7 @@ from anygpu.ir.graph import (
     SortNode,
 )
 from anygpu.ir.symbolic.positions import axes, ravel, unravel
-from anygpu.ir.symbolic.sizes import Axis, Shape, Size, as_factor, product, same
+from anygpu.ir.symbolic.sizes import Axis, Shape, Size, as_factor, least, product, same
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules import families
 from anygpu.kernels.schedules.shared.recurrence import CrossRowDependence
@@ -26,14 +30,22 @@ from anygpu.kernels.schedules.shared.rows import Phase, Rows, row_number
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import (
     Apply,
+    Cast,
+    ColumnSums,
+    Constant,
     Contraction,
     Element,
+    JoinedSums,
     Map,
     Mix,
+    PartialSums,
+    Position,
     Reduction,
+    Sample,
     Scan,
     Scatter,
     Sort,
+    Spread,
     Store,
     Total,
     Work,
@@ -44,14 +56,21 @@ from anygpu.kernels.work import (
 
 def scheduled(work: Work, profile: Profile) -> list[Section]:
     match work:
+        case Mix():
+            title = "mix"
         case Map():
             title = _title("map", work.stores)
+        case ColumnSums():
+            family = (
+                "mix" if isinstance(work.work, Mix) else "map" if work.work.stores else "reduce"
+            )
+            title = _title(f"{family}_columns", work.work.stores, *work.elements)
+        case JoinedSums():
+            title = _title("reduce_joined", work.stores)
         case Contraction():
             title = _title("matmul", work.stores)
         case Reduction():
             title = _title(f"reduce_{work.function}", work.stores, work.operand)
-        case Mix():
-            title = "mix"
         case Scatter():
             title = f"scatter_{work.function}"
         case Scan():
@@ -67,14 +86,20 @@ def _title(family: str, stores: Sequence[Store], *more: Element) -> str:
     return "_".join([family, *list(names)[:3]])
 
 
-def works_of(members: Sequence[Node], memory: Memory, rows: Size | None = None) -> list[Work]:
-    """With `rows`, the work covers only the row `row_of(rows)`."""
-    group = _Group(members, memory, rows)
+def works_of(
+    members: Sequence[Node],
+    memory: Memory,
+    rows: Size | None = None,
+    sums: Sequence[ReduceNode] = (),
+) -> list[Work]:
+    """With `rows`, the work covers only the row `row_of(rows)`. It also leaves the partial sums
+    of `sums`, which are column sums of what it computes."""
+    group = _Group(members, memory, rows, sums)
     match head := members[0]:
         case ConcatNode():
             return list(group.pieces(head))
         case MixNode():
-            return [group.mix(head)]
+            return [group.summed(group.mix(head))]
         case ScatterNode():
             return [group.scatter(head)]
         case ScanNode():
@@ -85,7 +110,32 @@ def works_of(members: Sequence[Node], memory: Memory, rows: Size | None = None) 
             return [group.contraction(head)]
         case ReduceNode():
             return [group.reduction(head)]
-    return [group.map()]
+    return [group.summed(group.map())]
+
+
+def column_sums_of(sums: Sequence[ReduceNode], memory: Memory) -> Work:
+    """A pass that only leaves their partial sums."""
+    group = _Group((), memory, None, sums)
+    return group.summed(group.map())
+
+
+def joined_sums_of(members: Sequence[Node], memory: Memory, partials: PartialSums) -> JoinedSums:
+    sums = [x for x in members if isinstance(x, ReduceNode)]
+    (terms, spreads), totals = _summed(sums), dict[Node, Element]()
+    for node in sums:
+        place = terms.index(operand := node.operands[0])
+        if node.function in DEVIATIONS:
+            place = len(terms) + 2 * spreads.index(operand) + DEVIATIONS.index(node.function)
+        totals[node] = Total(node.dtype, index=place)
+    column, rows = Axis("column", partials.columns), product(terms[0].shape[:-1])
+    stores = _Group(members, memory, None).stores(column.expr(), totals)
+    return JoinedSums(partials, rows, column, stores)
+
+
+def _summed(sums: Sequence[ReduceNode]) -> tuple[list[Node], list[Node]]:
+    """The tensors that are added up, and those of them whose deviations are too."""
+    spreads = dict.fromkeys(x.operands[0] for x in sums if x.function in DEVIATIONS)
+    return list(dict.fromkeys(x.operands[0] for x in sums)), list(spreads)
 
 
 def phase_of(members: Sequence[Node], memory: Memory, rows: Shape) -> Phase | None:
@@ -109,10 +159,21 @@ def _finest_shape(node: Node) -> Shape:
     return node.shape
 
 
+def _either(condition: Element, chosen: Element, otherwise: Element) -> Element:
+    return Apply(chosen.dtype, (condition, chosen, otherwise), function="select")
+
+
 class _Group:
-    def __init__(self, members: Sequence[Node], memory: Memory, rows: Size | None) -> None:
-        self.members, self.memory, self.rows = members, memory, rows
+    def __init__(
+        self,
+        members: Sequence[Node],
+        memory: Memory,
+        rows: Size | None,
+        sums: Sequence[ReduceNode] = (),
+    ) -> None:
+        self.members, self.memory, self.rows, self.sums = members, memory, rows, sums
         self.inliner = Inliner(memory)
+        self.samples: list[Sample] = []  # one for each call of `stores`
 
     def positions(self, shape: Shape) -> tuple[Size, tuple[Axis, ...]]:
         """An element's offset, and the loops that visit them all."""
@@ -127,20 +188,44 @@ class _Group:
     def read(self, node: Node, *coordinates: Size) -> Element:
         return self.inliner.read(node, ravel(coordinates, node.shape))
 
-    def stores(self, offset: Size) -> tuple[Store, ...]:
+    def stores(
+        self,
+        offset: Size,
+        given: Mapping[Node, Element] | None = None,
+        counts: Element | None = None,
+    ) -> tuple[Store, ...]:
+        """`counts` tells whether the position counts towards the sums, if it may not."""
         found = []
         for k, node in enumerate(self.members):
-            if node.op in (Op.REDUCE, Op.CONTRACT):
-                element: Element = Total(node.dtype, index=k)
+            if given and node in given:
+                element = given[node]
+            elif node.op in (Op.REDUCE, Op.CONTRACT):
+                element = Total(node.dtype, index=k)
             else:
                 element = self.inliner.compute(node, offset)
             self.inliner.provide(node, offset, element)
             if node in self.memory.buffers:
                 found.append(Store(*self.memory.place(node, offset), element))
+        if self.sums:
+            self.samples.append(self._sample(offset, counts))
         return tuple(found)
 
+    def _sample(self, offset: Size, counts: Element | None) -> Sample:
+        summed, spread = _summed(self.sums)
+        terms = [self.inliner.read(node, offset) for node in summed]
+        spreads = tuple(Spread(k, terms[k]) for k in map(summed.index, spread))
+        if counts is None:
+            return Sample(tuple(terms), spreads)
+        zero = Constant(FLOAT32, number=0)
+        counted = tuple(_either(counts, x, zero) for x in terms)
+        return Sample(counted, spreads, Cast(FLOAT32, (counts,)) if spreads else None)
+
+    def summed(self, work: Map) -> Work:
+        return ColumnSums(work, tuple(self.samples)) if self.sums else work
+
     def map(self) -> Map:
-        offset, loops = self.positions(max(map(_finest_shape, self.members), key=len))
+        shapes = [x.operands[0].shape for x in self.sums] or map(_finest_shape, self.members)
+        offset, loops = self.positions(max(shapes, key=len))
         return Map(loops, self.stores(offset))
 
     def pieces(self, head: ConcatNode) -> Iterator[Map]:
@@ -155,17 +240,50 @@ class _Group:
             start[head.axis] += piece.shape[head.axis]
 
     def mix(self, head: MixNode) -> Mix:
-        source, matrix, over = head.operands[0], head.matrix, head.axes
-        rest = axes(tuple(1 if k in over else size for k, size in enumerate(head.shape)), "i")
+        source, over, side = head.operands[0], head.axes, len(head.matrix)
+        rest = axes(tuple(1 if k in over else size for k, size in enumerate(source.shape)), "i")
 
         def at(*pair: int) -> list[Size]:
             return [pair[over.index(k)] if k in over else i for k, i in enumerate(rest)]
 
-        inputs, outputs = range(len(matrix[0])), range(len(matrix))
-        tile = tuple(tuple(self.read(source, *at(i, j)) for j in inputs) for i in inputs)
-        target, start = self.memory.place(head, 0)
-        offsets = tuple(start + ravel(at(i, j), head.shape) for i in outputs for j in outputs)
-        return Mix(loops_of(rest), matrix, tile, target, offsets)
+        inputs = range(len(head.matrix[0]))
+        tile = mixed(head.matrix, [[self.read(source, *at(i, j)) for j in inputs] for i in inputs])
+        if head.is_assembled:
+            return Mix(loops_of(rest), self._assembled(head, tile, rest))
+        stores: list[Store] = []
+        for i, j in itertools.product(range(side), repeat=2):
+            stores += self.stores(ravel(at(i, j), head.shape), {head: tile[i][j]})
+        return Mix(loops_of(rest), tuple(stores))
+
+    def _assembled(self, head: Node, tile: list[list[Element]], at: Shape) -> tuple[Store, ...]:
+        """A line past an edge repeats the last one within, both in its place and in its values."""
+        side = len(tile)
+
+        def lines(start: Size, extent: Size) -> Iterator[tuple[Size, Element | None]]:
+            for k in range(side):
+                if k == 0 or (isinstance(left := extent % side, int) and not 0 < left <= k):
+                    yield start + k, None
+                else:
+                    ends = tuple(Position(INT64, (), x) for x in (start + k, extent))
+                    yield least(start + k, extent - 1), Apply(BOOL, ends, function="less")
+
+        rows, columns = (
+            list(lines(at[k] * side, n)) for k, n in zip((1, 3), head.shape[1:3], strict=True)
+        )
+        stores: list[Store] = []
+        for (i, (row, has_row)), (j, (column, has_column)) in itertools.product(
+            enumerate(rows), enumerate(columns)
+        ):
+            if has_column:
+                tile[i][j] = _either(has_column, tile[i][j], tile[i][j - 1])
+            if has_row:
+                tile[i][j] = _either(has_row, tile[i][j], tile[i - 1][j])
+            counts = has_row or has_column
+            if has_row and has_column:
+                counts = Apply(BOOL, (has_row, has_column), function="and")
+            offset = ravel((at[0], row, column, at[5]), head.shape)
+            stores += self.stores(offset, {head: tile[i][j]}, counts)
+        return tuple(stores)
 
     def scatter(self, head: ScatterNode) -> Scatter:
         first, indices, rows = head.operands
@@ -194,8 +312,9 @@ class _Group:
         m = m if self.rows is None else row_of(self.rows)
         left, right = self.read(a, batch, m, k), self.read(b, batch, k, n)
         stores = self.stores(ravel((batch, m, n), head.shape))
+        sample = self.samples[0] if self.sums else None
         return Contraction(
-            loops[0], loops[1], loops[2], loops[3], left, right, stores, head.is_masked
+            loops[0], loops[1], loops[2], loops[3], left, right, stores, head.is_masked, sample
         )
 
     def reduction(self, head: ReduceNode) -> Reduction:

@@ -9,7 +9,7 @@ from anygpu.compiler.fusion.fuse import Fusion
 from anygpu.compiler.fusion.generate import phase_of
 from anygpu.compiler.fusion.inline import Memory
 from anygpu.compiler.fusion.stages import FAMILIES
-from anygpu.ir.graph import Node, Op, ReduceNode
+from anygpu.ir.graph import DEVIATIONS, Node, Op, ReduceNode
 from anygpu.ir.symbolic.positions import axes
 from anygpu.ir.symbolic.sizes import Shape, Size, hint, leaves, same
 from anygpu.kernels.schedules.shared.rows import Phase, Rows, length_of, loads_of, row_number
@@ -84,6 +84,8 @@ def _grow(
 
 def _phase(members: Sequence[Node], memory: Memory, shape: Shape) -> Phase | None:
     if members[0].op in FAMILIES and members[0].op is not Op.REDUCE:
+        return None
+    if any(isinstance(x, ReduceNode) and x.function in DEVIATIONS for x in members):
         return None
     phase = phase_of(members, memory, shape)
     if phase is None or hint(length := length_of(phase)) > _LONGEST_ROW:

@@ -14,15 +14,14 @@ from anygpu.ir.symbolic.sizes import hint, same_shape, varies
 Reads: TypeAlias = dict[Node, bool]
 
 # No map joins these.
-ALONE = (Op.CONCAT, Op.MIX, Op.SCATTER, Op.SCAN, Op.SORT, *WITH_RESULTS, Op.RESULT)
-FAMILIES = (Op.REDUCE, Op.CONTRACT, *ALONE)
+ALONE = (Op.CONCAT, Op.SCATTER, Op.SCAN, Op.SORT, *WITH_RESULTS, Op.RESULT)
+FAMILIES = (Op.REDUCE, Op.CONTRACT, Op.MIX, *ALONE)
 INLINE_LITERAL = 8  # a literal of up to this many elements is written into the source
 _MOST_READS = 12  # twice this, and the sizes, must fit a kernel's arguments
 _DEEPEST = 64
+_TILE_RANK = 6  # see `build.mix_tiles`
 LARGE = 1 << 16  # elements, from which a tensor's memory counts
-_LIGHT = frozenset(
-    "add subtract multiply negate minimum maximum select less less_equal and".split()
-)
+LIGHT = frozenset("add subtract multiply negate minimum maximum select less less_equal and".split())
 _MOST_RECOMPUTED = 12  # light operations
 
 
@@ -57,15 +56,15 @@ def find_stages(nodes: Sequence[Node], required: Collection[Node]) -> dict[Node,
 
 def _worth_storing(nodes: Sequence[Node], required: Collection[Node]) -> set[Node]:
     """Those that must be stored, and those whose elements would otherwise be computed twice."""
-    cheap = _cheap(nodes)
+    cheap, tiles = _cheap(nodes), _tiles(nodes)
     stages: set[Node] = set()
     # A use is a stage with the views that lead to it from the node; None stands for many uses.
     uses: dict[Node, set[object]] = {node: set() for node in nodes}
     for node in reversed(nodes):
         own = uses[node]
         repeated = len(own) > 1 or None in own
-        if repeated and all(isinstance(x, Node) and x.op is Op.MIX for x in own):
-            repeated = False  # a mix cuts its own overlapping tiles, which are too large to store
+        if node in tiles:  # a mix cuts its own overlapping tiles, which are too large to store
+            repeated = False
         if node in required or node.op in FAMILIES or (repeated and node not in cheap):
             stages.add(node)
             own, repeated = {node}, False
@@ -75,11 +74,25 @@ def _worth_storing(nodes: Sequence[Node], required: Collection[Node]) -> set[Nod
                 moves and node.op is not Op.CONCAT and hint(node.size) >= 2 * hint(operand.size)
             )
             is_index = node.op is Op.SCATTER and position == 1  # each CPU thread reads them all
-            if repeated or spreads or is_index or node.op in (Op.CONTRACT, *WITH_RESULTS):
+            if spreads and node in tiles and node not in stages:  # worth only light arithmetic
+                uses[operand].update((use, node, k) for use in own for k in range(2))
+            elif repeated or spreads or is_index or node.op in (Op.CONTRACT, *WITH_RESULTS):
                 uses[operand].add(None)
             else:
                 uses[operand].update({(use, node, position) for use in own} if moves else own)
     return stages - _recomputed(nodes, stages - {*required}, stages, uses)
+
+
+def _tiles(nodes: Sequence[Node]) -> set[Node]:
+    """What lies between a mix and the image that it reads."""
+    found: set[Node] = set()
+    pending = [node.operands[0] for node in nodes if node.op is Op.MIX]
+    while pending:
+        node = pending.pop()
+        if node.rank == _TILE_RANK and node.op not in FAMILIES and node not in found:
+            found.add(node)
+            pending += node.operands
+    return found
 
 
 def _recomputed(
@@ -97,7 +110,7 @@ def _recomputed(
             continue
         sources = {x for operand in node.operands for x in cost[operand][0]}
         function = function_of(node)
-        own = 0 if not function or not sources else 1 if function in _LIGHT else 4
+        own = 0 if not function or not sources else 1 if function in LIGHT else 4
         cost[node] = (sources, own + sum(cost[x][1] for x in node.operands))
         if node in optional and node.op not in FAMILIES and _has_few_uses(uses[node]):
             is_shared = all(len(uses[x]) > 1 or None in uses[x] or x.op in ALONE for x in sources)

@@ -76,8 +76,8 @@ def _tiles(space: Shape) -> Shape:
     return tuple(ceil_div(size, _TILE) for size in space)
 
 
-def _mixed(x: Value, matrix: Array, axes: tuple[int, int] = (0, 1), purpose: str = "") -> Value:
-    return Value(build.mix(x.widened().node, matrix, axes, purpose))
+def _mixed(x: Value, matrix: Array, purpose: str = "") -> Value:
+    return Value(build.mix(x.widened().node, matrix, (0, 1), purpose))
 
 
 def _cut(x: Value, tiles: Shape, span: int, before: Shape) -> Value:
@@ -105,14 +105,7 @@ def convolve(x: Value, filters: Value, geometry: Geometry) -> Value:
     images = _as_matrices(_mixed(_cut(x, tiles, _SPAN, geometry.before), _BT))
     products = matmul(images, _as_matrices(_mixed(filters, _G)))
     spread = products.reshape([_SPAN, _SPAN, batch, *tiles, count]).transpose([2, 3, 0, 4, 1, 5])
-    return _assembled(spread, _AT, geometry.outputs).cast(x.dtype)
-
-
-def _assembled(tiles: Value, matrix: Array, space: Shape) -> Value:
-    """From [batch, tiles down, span, tiles across, span, channels] to an image."""
-    batch, down, _, across, _, count = tiles.shape
-    whole = _mixed(tiles, matrix, (2, 4)).reshape([batch, down * _TILE, across * _TILE, count])
-    return narrow(narrow(whole, 1, 0, space[0]), 2, 0, space[1])
+    return Value(build.mix_tiles(spread.node, _AT, geometry.outputs)).cast(x.dtype)
 
 
 def _slopes(dy: Value) -> Value:
@@ -146,7 +139,8 @@ def input_gradient(dy: Value, filters: Value, geometry: Geometry) -> Value:
     is_inside = within(rows, tiles[0]) & within(columns, tiles[1])
     matrix = np.pad(_BT.T[1:-1], [(0, 0), (1, 1)])
     matrix[0, 0], matrix[-1, -1] = _BT[-1, -1], _BT[0, 0]
-    result = _assembled(where(is_inside, products.view(shape, nearest), 0), matrix, space)
+    gathered = where(is_inside, products.view(shape, nearest), 0)
+    result = Value(build.mix_tiles(gathered.node, matrix, space))
     for axis, (skip, size) in enumerate(zip(skips, geometry.inputs, strict=True), 1):
         result = narrow(result, axis, skip, size)
     return result.cast(dy.dtype)

@@ -9,19 +9,28 @@ from dataclasses import replace
 from anygpu.ir.symbolic.positions import ravel
 from anygpu.ir.symbolic.sizes import Axis, Size, as_factor, ceil_div, hint, product
 from anygpu.kernels.profile import Choice, Profile
-from anygpu.kernels.schedules import reduce
+from anygpu.kernels.schedules import columns, reduce
 from anygpu.kernels.schedules.cpu import contract as contract_cpu
 from anygpu.kernels.schedules.gpu import contract as contract_gpu
 from anygpu.kernels.schedules.gpu import tilings
 from anygpu.kernels.section import Section, Tunable
-from anygpu.kernels.work import Apply, Buffer, Contraction, Reduction, Store, Total, load
+from anygpu.kernels.work import (
+    Apply,
+    Buffer,
+    ColumnSums,
+    Contraction,
+    Reduction,
+    Store,
+    Total,
+    load,
+)
 
 
 def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
     if profile.is_plain:
         term = Apply(work.a.dtype, (work.a, work.b), function="multiply")
         sums = Reduction((work.batch, work.m, work.n), work.stores, (work.k,), "add", term)
-        return reduce.schedule(sums, title, profile)
+        return _finished(sums, work, title, profile)
     sections = with_choice(work, title, profile, ())
     tunable = Tunable(_key(work, sections), work, title)
     if choice := profile.choices.get(tunable.key):
@@ -48,17 +57,25 @@ def with_choice(work: Contraction, title: str, profile: Profile, choice: Choice)
             return contract_cpu.schedule(work, title, profile)
         split, part, finish = _in_parts(work, length)
         first = contract_cpu.schedule_parts(split, part, length, f"{title}_part", profile)
-        return [first, *reduce.schedule(finish, title, profile)]
+        return [first, *_finished(finish, work, title, profile)]
     tiling, length = tilings.choose(work, profile)
     if choice:
         tiling, parts = tiling.reshaped(choice[:-1]), choice[-1]
         if parts:
             length = tilings.part_length(work.k.extent, parts) if parts > 1 else None
+    if length is None and work.sample and tiling.columns > tiling.group:
+        length = work.k.extent  # the epilogue needs a work-item for each column's sums
     if length is None:
         return [contract_gpu.schedule(work, tiling, Axis("part", 1), work.k.extent, title)]
     split, part, finish = _in_parts(work, length)
     first = contract_gpu.schedule(split, tiling, part, length, f"{title}_part")
-    return [first, *reduce.schedule(finish, title, profile)]
+    return [first, *_finished(finish, work, title, profile)]
+
+
+def _finished(finish: Reduction, work: Contraction, title: str, profile: Profile) -> list[Section]:
+    if work.sample:
+        return [columns.in_parts(ColumnSums(finish, (work.sample,)), title, profile)]
+    return reduce.schedule(finish, title, profile)
 
 
 def _in_parts(work: Contraction, length: Size) -> tuple[Contraction, Axis, Reduction]:
@@ -69,7 +86,7 @@ def _in_parts(work: Contraction, length: Size) -> tuple[Contraction, Axis, Reduc
     shape = (part.extent, *(axis.extent for axis in kept))
     partials = Buffer(work.a.dtype, product(shape))
     place, again = (ravel([x.expr() for x in (first, *kept)], shape) for first in (part, parts))
-    split = replace(work, stores=(Store(partials, place, Total(partials.dtype)),))
+    split = replace(work, stores=(Store(partials, place, Total(partials.dtype)),), sample=None)
     return split, part, Reduction(kept, work.stores, (parts,), "add", load(partials, again))
 
 
@@ -89,7 +106,9 @@ def candidates(work: Contraction, profile: Profile) -> list[Choice]:
     for tiling in tilings.every(work, profile):
         for parts in {usual, *tilings.splits(work, tiling, profile)}:
             if (tiling, parts) != (default, usual):
-                choice = (*tiling.shape, 0 if parts == usual else parts)
+                # The order of column sums follows the tile.
+                is_alike = not work.sample or tiling.shape[:4] == default.shape[:4]
+                choice = (*tiling.shape, 0 if parts == usual and is_alike else parts)
                 costs[choice] = tilings.cost(work, tiling, parts, profile)
     # The model cannot tell depths apart, so each block shape is tried before any comes again.
     ranks: dict[Choice, int] = {}

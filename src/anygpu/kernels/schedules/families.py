@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from anygpu.kernels.profile import Profile
-from anygpu.kernels.schedules import choices, reduce
+from anygpu.kernels.schedules import choices, columns, reduce
 from anygpu.kernels.schedules.cpu import attention as cpu_attention
 from anygpu.kernels.schedules.cpu import map as cpu_map
 from anygpu.kernels.schedules.cpu import rows as cpu_rows
@@ -18,16 +18,33 @@ from anygpu.kernels.schedules.gpu import rows as gpu_rows
 from anygpu.kernels.schedules.gpu import scan as gpu_scan
 from anygpu.kernels.schedules.gpu import scatter as gpu_scatter
 from anygpu.kernels.schedules.gpu import sort as gpu_sort
-from anygpu.kernels.schedules.shared import mix
 from anygpu.kernels.schedules.shared.attention import Pass
 from anygpu.kernels.schedules.shared.rows import Rows
 from anygpu.kernels.section import Section
-from anygpu.kernels.work import Contraction, Map, Mix, Reduction, Scan, Scatter, Sort, Work
+from anygpu.kernels.work import (
+    ColumnSums,
+    Contraction,
+    JoinedSums,
+    Map,
+    Mix,
+    Reduction,
+    Scan,
+    Scatter,
+    Sort,
+    Work,
+)
 
 
 def schedule(work: Work | Rows | Pass, title: str, profile: Profile) -> list[Section]:
     is_gpu = profile.is_gpu
+    if isinstance(work.work if isinstance(work, ColumnSums) else work, Mix) and not is_gpu:
+        # The tile's lines lie far apart and evict each other, so a CPU uses each of them whole.
+        profile = replace(profile, simd_width=16)
     match work:
+        case ColumnSums():
+            return [columns.in_parts(work, title, profile)]
+        case JoinedSums():
+            return columns.join(work, title, profile)
         case Map():
             return (gpu_map.schedule if is_gpu else cpu_map.schedule)(work, title, profile)
         case Reduction():
@@ -38,10 +55,6 @@ def schedule(work: Work | Rows | Pass, title: str, profile: Profile) -> list[Sec
             return [(gpu_attention if is_gpu else cpu_attention).schedule(work, title, profile)]
         case Contraction():
             return choices.schedule(work, title, profile)
-        case Mix():
-            # The tile's lines lie far apart and evict each other, so a CPU uses each of them whole.
-            wide = profile if is_gpu else replace(profile, simd_width=16)
-            return schedule(mix.as_map(work, profile), title, wide)
         case Scatter():
             return (gpu_scatter.schedule if is_gpu else cpu_scatter.schedule)(work, title, profile)
         case Scan():

@@ -165,7 +165,9 @@ def _titles(kernels: Iterable[Kernel]) -> list[str]:
 
 
 def _buffers(work: Contraction) -> list[Buffer]:
-    elements = elements_of([work.a, work.b, *(store.element for store in work.stores)])
+    elements = elements_of(
+        [work.a, work.b, *work.sampled, *(store.element for store in work.stores)]
+    )
     read = [x.buffer for x in elements if isinstance(x, Load)]
     return list(dict.fromkeys([*read, *(store.buffer for store in work.stores)]))
 

@@ -122,6 +122,8 @@ def _maps() -> Iterator[Check]:
     yield Check("map", "random bits", _random_bits, (Input((37,), UINT64, (0, 2**40)),))
     yield Check("map", "widened integers", _widened, (Input((37,), INT32, (-9, 9)),))
     yield Check("map", "chained steps", _chain, _floats((5, 7), (9,)))
+    unrelated = _floats((40_003,), (70, 600))
+    yield Check("map", "side by side", lambda x, y: [x + 1, y.sum(1)], unrelated, is_small=False)
     yield Check("map", "transpose", lambda x: [x.transpose([0, 2, 1]) + 1], _floats((2, 67, 45)))
     yield Check("map", "transpose in squares", _crossed, _floats((2, 131, 127), (127, 131)))
     yield Check("map", "packed float16", mixed, _floats((29, 40), (29, 1), dtype=FLOAT16))
@@ -240,6 +242,26 @@ def _convolutions() -> Iterator[Check]:
     yield check("mix", "large Winograd's convolution", 27, 64, 1)
 
 
+def _column_sums() -> Iterator[Check]:
+    def check(name: str, producer: Callable[..., Value], inputs: tuple[Input, ...]) -> Check:
+        def with_statistics(*operands: Value) -> Values:
+            x = producer(*operands).widened()
+            rows, count = range(x.rank - 1), x.size // x.shape[-1]
+            deviations = x - x.sum(rows) / count
+            return [x, (deviations * deviations).sum(rows), x.sum(rows)]
+
+        return Check("columns", name, with_statistics, inputs, 1e-4, is_small=False)
+
+    def convolved(x: Value, filters: Value) -> Value:
+        shape = convolution.Geometry((13, 15), (13, 15), (3, 3), (1, 1), (1, 1), (1, 1))
+        return winograd.convolve(x, filters, shape)
+
+    yield check("of a map", Value.__mul__, _floats((1901, 36), (36,)))
+    yield check("of a product", compose.matmul, _floats((501, 5), (5, 132)))
+    yield check("of a float16 product", compose.matmul, _floats((601, 8), (8, 111), dtype=FLOAT16))
+    yield check("of Winograd's tiles", convolved, _floats((8, 13, 15, 2), (3, 3, 2, 43)))
+
+
 def _scatters() -> Iterator[Check]:
     def check(name: str, function: str, rows: int, count: int, width: int) -> Check:
         inputs = (
@@ -344,6 +366,7 @@ CHECKS = (
     *_rows(),
     *_products(),
     *_convolutions(),
+    *_column_sums(),
     *_scatters(),
     *_scans(),
     *_sorts(),

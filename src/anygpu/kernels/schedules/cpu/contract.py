@@ -8,7 +8,7 @@ strip of rows while that is still in the first-level cache. Meanwhile, what come
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
@@ -28,6 +28,7 @@ from anygpu.kernels.language import (
     select,
 )
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules.cpu.columns import Part
 from anygpu.kernels.schedules.cpu.left_operands import (
     BAND,
     ByTable,
@@ -45,6 +46,7 @@ from anygpu.kernels.section import Section
 from anygpu.kernels.work import (
     Buffer,
     Contraction,
+    PartialSums,
     effort,
     is_affine,
     load,
@@ -193,6 +195,7 @@ class _Multiply:
         if isinstance(self.left, InBands):
             blocking = replace(blocking, block_rows=_round_up(blocking.block_rows, BAND))
         self.work, self.blocking = work, blocking
+        self._width = vector_width(profile, work.n.extent, work.a.dtype)
         vector = register_type(work.a.dtype, blocking.width)
         self.tile = Tile(blocking.rows, blocking.vectors, vector, "fma")
 
@@ -215,6 +218,7 @@ class _Multiply:
         band = own if same(self.left.scratch, 0) else kernel.pointer("band", own + before_band)
         panels = Panels(kernel, work, own, self.tile, blocking.depth)
         drops_zero_rows = isinstance(self.left, InBands) and work.skips_zero_rows
+        partials = PartialSums.of(work.sample, down.extent, n) if work.sample else None
         self._ahead = Lookahead(kernel, own) if self._looks_ahead() else None
 
         def block_at(task: Size) -> _Block:
@@ -244,6 +248,9 @@ class _Multiply:
             right = kernel.define(Axis("right", n + 1), block.columns[1])
             start = kernel.define(Axis("start", k), block.lines[0])
             end = kernel.define(Axis("end", k + 1), block.lines[1])
+            sums = None
+            if partials:
+                sums = Part(kernel, partials, down.expr(), work.n, (left, right), self._width)
             with kernel.loop(Axis("front", k), start, end, blocking.depth) as front:
                 back = kernel.define(Axis("back", k + 1), least(front + blocking.depth, end))
                 room = blocking.deepest if drops_zero_rows else 0
@@ -273,14 +280,16 @@ class _Multiply:
                         loads = self._loads(slab, top, panels.panel(edge - left), listing)
                         self._add_tile(loads, totals + (edge - left), front, start)
                     with kernel.when(index(back).equals(end)):
-                        self._finish(totals, top, left, right)
-        total = work.batch.extent * m * n * (k // 2 + effort(work.stores))
-        return kernel.finish(title, items, total)
+                        self._finish(totals, top, left, right, sums)
+            if sums:
+                sums.keep_count()
+        total = work.batch.extent * m * n * (k // 2 + effort(work.stores, *work.sampled))
+        return replace(kernel.finish(title, items, total), partials=partials)
 
     def _far(self) -> list[tuple[Buffer, Size]]:
         """What the epilogue reads, and what it writes through the cache."""
         work = self.work
-        loads = far_loads([store.element for store in work.stores], work.n)
+        loads = far_loads([*work.sampled, *(store.element for store in work.stores)], work.n)
         written = [load(x.buffer, x.offset) for x in work.stores]
         loads += [x for x in far_loads(written, work.n) if not self.kernel.streams(x.buffer)]
         return [(x.buffer, x.offset) for x in loads]
@@ -362,10 +371,16 @@ class _Multiply:
 
         tiled_product(kernel, self.tile, loads, epilogue)
 
-    def _finish(self, totals: Pointer, top: Size, left: Size, right: Size) -> None:
+    def _finish(
+        self, totals: Pointer, top: Size, left: Size, right: Size, sums: Part | None
+    ) -> None:
         work, blocking, kernel = self.work, self.blocking, self.kernel
         at = (work.m.expr() - top) * blocking.block_columns + work.n.expr() - left
-        with kernel.loop(work.m, top, least(top + blocking.rows, work.m.extent)):
-            width = vector_width(self.profile, work.n.extent, work.a.dtype)
-            for emitter in sweep(kernel, {}, work.n, (left, right), width):
+        with (
+            kernel.loop(work.m, top, least(top + blocking.rows, work.m.extent)),
+            sums.row() if sums else nullcontext(),
+        ):
+            for emitter in sweep(kernel, {}, work.n, (left, right), self._width):
                 emitter.run(work.stores, kernel.let(totals.load(at, emitter.width)))
+                if sums and work.sample:
+                    sums.add(emitter, [work.sample])

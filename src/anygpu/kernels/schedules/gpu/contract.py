@@ -17,7 +17,7 @@ from anygpu.kernels.schedules.gpu.slabs import Operand, Slab
 from anygpu.kernels.schedules.gpu.tilings import PADDING, Tiling
 from anygpu.kernels.schedules.shared.product import tiled_product
 from anygpu.kernels.section import Section
-from anygpu.kernels.work import Contraction, effort
+from anygpu.kernels.work import Contraction, PartialSums, effort
 
 # A slab's place in local memory, and the offset there of a line's word.
 _Layout: TypeAlias = tuple[Pointer, Callable[[Size, Size], Size]]
@@ -40,14 +40,18 @@ def schedule(work: Contraction, tiling: Tiling, part: Axis, length: Size, title:
     instruction = tiling.arithmetic.instruction
     core = MatrixCore(kernel, instruction, slot, group) if instruction else None
     loop = MainLoop(kernel, work, tiling, slot, (top, left), words, core)
-    epilogue = Epilogue(kernel, work, top, left, rows, columns, loop.share, slot, group, words)
+    partials = PartialSums.of(work.sample, down.extent, n) if work.sample else None
+    epilogue = Epilogue(
+        kernel, work, top, left, rows, columns, loop.share, slot, group, words, partials
+    )
     tiled_product(kernel, loop.tile, loop.loads(start, back), epilogue)
 
-    total = work.batch.extent * m * n * (k + effort(work.stores))
+    total = work.batch.extent * m * n * (k + effort(work.stores, *work.sampled))
     lines = ceil_div(k, tiling.depth) * tiling.depth
     return replace(
         kernel.finish(title, items, total, group),
         multiply_adds=tiling.tiles(work) * rows * columns * lines,
+        partials=partials,
         per_instruction=instruction.per_lane if instruction else tiling.pack,
     )
 

@@ -6,13 +6,14 @@ memory, so that the stores are still coalesced.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from anygpu.ir.dtypes import HALVES, UINT16
-from anygpu.ir.symbolic.sizes import Axis, Size, leaves, never_negative
+from anygpu.ir.symbolic.sizes import Axis, Size, least, leaves, never_negative
 from anygpu.kernels.language import (
+    FLOAT,
     Builder,
     Condition,
     Fragment,
@@ -24,9 +25,11 @@ from anygpu.kernels.language import (
     index,
     register_type,
 )
-from anygpu.kernels.schedules.gpu.packed import Packed, packs
+from anygpu.kernels.schedules.gpu.columns import Grid
+from anygpu.kernels.schedules.gpu.packed import WIDTH, Packed, packs
+from anygpu.kernels.schedules.shared.columns import RunningSums
 from anygpu.kernels.schedules.shared.emit import Emitter
-from anygpu.kernels.work import Contraction, Load, effort, elements_of
+from anygpu.kernels.work import Contraction, Load, PartialSums, Sample, effort, elements_of
 
 _MOST_IN_FLIGHT = 16  # registers that wait for loads
 _LONGEST = 256  # operations on vectors in one iteration
@@ -55,9 +58,12 @@ class Epilogue:
     slot: Size
     group: int
     words: Pointer  # local memory, which is free by now
+    partials: PartialSums | None = None  # for the work's sample; each tile's rows are a part
 
     def __call__(self, totals: Fragment) -> None:
-        if packs(self.work.n, self.work.stores, width=totals.tile.type.width):
+        if self.partials and self.work.sample:
+            self._with_sums(totals, self.work.sample, self.partials)
+        elif packs(self.work.n, self.work.stores, width=totals.tile.type.width):
             self._in_vectors(totals)
         else:
             self._singly(totals)
@@ -137,14 +143,59 @@ class Epilogue:
                         emitter.provide(load, self.kernel.let(_widened(raw, load)))
                     emitter.run(work.stores, total)
 
+    def _pass_on(self, totals: Fragment) -> None:
+        """Each work-item's first row, into local memory."""
+        share, width = self.share, totals.tile.type.width
+        vectors, word = self.words.as_vectors(width), self.words.element
+        for column, total in zip(share.columns, totals.rows[0], strict=True):
+            vectors[(share.y * self.columns + column) // width] = total.reinterpret(word)
+        self.kernel.barrier()
+
+    def _with_sums(self, totals: Fragment, sample: Sample, partials: PartialSums) -> None:
+        """The totals are dealt out again, so that a work-item has sums for only a few columns."""
+        kernel, work, lines = self.kernel, self.work, self.rows // totals.tile.rows
+        width = WIDTH if packs(work.n, work.stores, *work.sampled) else 1
+        across = self.columns // width
+        down = max(x for x in range(1, self.group // across + 1) if lines % x == 0)
+        grid = Grid(kernel, self.slot, down, across, width, self.left, self.words)
+        takes_part: Condition = down * across == self.group or index(self.slot) < down * across
+        sums, turns = RunningSums(kernel, sample, width), lines // down
+        elements = elements_of([*work.sampled, *(store.element for store in work.stores)])
+        loads = [x for x in elements if isinstance(x, Load) and not x.operands]
+        early = [x for x in loads if {work.m, work.n} <= {*leaves(x.offset)}]
+
+        def finish(row: Size, line: Size, ahead: Mapping[Load, Variable]) -> None:
+            with (
+                kernel.when(takes_part),
+                self._at(self.share.row(line, row), grid.x, width) as emitter,
+            ):
+                for load, raw in ahead.items():
+                    emitter.provide(load, kernel.let(_widened(raw, load)))
+                passed = self.words.as_vectors(width)[(line * self.columns + grid.x) // width]
+                emitter.run(work.stores, kernel.let(passed.reinterpret(FLOAT), "total"))
+                sums.add(emitter, sample)
+
+        with self._each_band(totals, 1) as row:
+            if takes_part is True and turns <= 2 and _registers(early) <= 4:
+                own = [grid.y + turn * down for turn in range(turns)]
+                rows = (self.share.row(line, row) for line in own)
+                loaded = [self._loaded(early, at, grid.x, width) for at in rows]
+                self._pass_on(totals)
+                for line, ahead in zip(own, loaded, strict=True):
+                    finish(row, line, ahead)
+            else:
+                self._pass_on(totals)
+                with kernel.loop(Axis("tile_line", lines), grid.y, lines, down, unroll=1) as line:
+                    finish(row, line, {})
+            kernel.barrier()
+        count = least(work.m.extent - self.top, self.rows)
+        grid.keep(sums, partials, self.top // self.rows, count)
+
     def _singly(self, totals: Fragment) -> None:
         kernel, share, columns, type_ = self.kernel, self.share, self.columns, totals.tile.type
         places = Axis("place", self.rows // totals.tile.rows * columns)
-        vectors, word = self.words.as_vectors(type_.width), self.words.element
         with self._each_band(totals, 1) as row:
-            for column, total in zip(share.columns, totals.rows[0], strict=True):
-                vectors[(share.y * columns + column) // type_.width] = total.reinterpret(word)
-            kernel.barrier()
+            self._pass_on(totals)
             with (
                 kernel.loop(places, self.slot, places.extent, self.group, unroll=1) as place,
                 self._at(share.row(place // columns, row), place % columns, 1) as emitter,

@@ -1,25 +1,22 @@
-"""The mix family: a small constant matrix applied along two axes, all in registers."""
+"""A small constant matrix applied along two axes of a tile, all in registers."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from anygpu.ir.dtypes import DType
-from anygpu.kernels.profile import Profile
-from anygpu.kernels.work import Apply, Constant, Element, Map, Mix, Store
+from anygpu.kernels.work import Apply, Constant, Element
 
 
-def as_map(work: Mix, profile: Profile) -> Map:
-    """It is a map that stores a whole tile at each position."""
-    columns = [_apply(work.matrix, line, profile) for line in zip(*work.tile, strict=True)]
-    results = [x for line in zip(*columns, strict=True) for x in _apply(work.matrix, line, profile)]
-    stores = (Store(work.target, at, x) for at, x in zip(work.offsets, results, strict=True))
-    return Map(work.axes, tuple(stores))
+def mixed(
+    matrix: Sequence[Sequence[float]], tile: Sequence[Sequence[Element]]
+) -> list[list[Element]]:
+    """`matrix * tile * transpose(matrix)`"""
+    columns = [_apply(matrix, line) for line in zip(*tile, strict=True)]
+    return [_apply(matrix, line) for line in zip(*columns, strict=True)]
 
 
-def _apply(
-    matrix: Sequence[Sequence[float]], line: Sequence[Element], profile: Profile
-) -> list[Element]:
+def _apply(matrix: Sequence[Sequence[float]], line: Sequence[Element]) -> list[Element]:
     """Rows or columns that differ only in their signs share their sums and differences."""
     known: dict[tuple[object, ...], Element] = {}
 
@@ -36,9 +33,7 @@ def _apply(
                 if abs(weight) == 1:
                     result = call("add" if weight > 0 else "subtract", result, x)
                 else:
-                    result = call(
-                        "mad" if profile.is_gpu else "fma", x, _number(weight, x.dtype), result
-                    )
+                    result = call("mad", x, _number(weight, x.dtype), result)
             known[key] = result
         return known[key]
 
