@@ -55,6 +55,7 @@ class _Shape(NamedTuple):
     own_rows: int  # of a lane's totals, which are row-major
     own_columns: int  # they are neighbours
     row: Callable[[Size, Size], Size]  # from the lane's place down the wave, and its own row
+    loads_whole_blocks: bool = False  # Intel's compiler would copy the parts of one together
 
 
 _MMA = _Shape(
@@ -80,6 +81,7 @@ _SHAPES: dict[MatrixUnit, _Shape] = {
         8,
         1,
         lambda _, r: r,
+        loads_whole_blocks=True,
     ),
     "dpas16": _Shape(
         16,
@@ -88,6 +90,7 @@ _SHAPES: dict[MatrixUnit, _Shape] = {
         8,
         1,
         lambda _, r: r,
+        loads_whole_blocks=True,
     ),
 }
 
@@ -260,6 +263,9 @@ class Panel:
             return [self._offset(number, line, step * STEP + word) for line, word in places]
 
         start, width = offsets(0)[0], run_width(offsets(0))
+        if core.instruction.shape.loads_whole_blocks:
+            words = core.kernel.pointer("blocks", self.words + start)
+            return lambda block: words.load(offsets(block)[0] - start, len(places))
         vectors = core.kernel.pointer("blocks", (self.words + start).as_vectors(width))
 
         def read(block: int) -> Value:

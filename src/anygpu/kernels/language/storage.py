@@ -70,6 +70,11 @@ class Pointer:
         address = Operation(self.address.type._replace(width=width), "cast", (self.address,))
         return Pointer(address, self.printer, self.is_writable)
 
+    def as_scalars(self, type_: Type) -> Pointer:
+        """The same memory as another type. A barrier must lie between the uses of the two."""
+        address = Operation(type_._replace(space=self.address.type.space), "cast", (self.address,))
+        return Pointer(address, self.printer, self.is_writable)
+
     def load(self, at: Operand, width: int) -> Value:
         """Neighbouring scalars, at any alignment."""
         require(self.address.type.width == 1, "a load", self.address)

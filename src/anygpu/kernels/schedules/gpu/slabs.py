@@ -17,7 +17,6 @@ from anygpu.kernels.language import (
     Variable,
     functions,
     index,
-    memory_type,
     register_type,
     select,
     vector,
@@ -73,22 +72,26 @@ class Slab:
         inner, room = (operand.k, tiling.depth) if self.along_k else (operand.axis, operand.span)
         widths = (x for x in ((4,) if self.half is None else (8, 4, 2)) if room % x == 0)
         self.width = next((x for x in widths if packs(inner, (), element, width=x)), 1)
-        self.deep = max(self.width, pack) if self.along_k else pack  # of a patch
+        # A patch of single halves is half a word, so that neighbouring lanes load neighbours.
+        deep = self.width if self.along_k else min(pack, self.width)
         if self.along_k:
-            runs, run = operand.span, tiling.depth // self.deep
+            runs, run = operand.span, tiling.depth // deep
             side_by_side = run
         else:
-            runs, run = tiling.depth // pack, operand.span // self.width
+            runs, run = tiling.depth // deep, operand.span // self.width
             # A work-item keeps to few values of k: finding one in a convolution takes divisions.
             most = max(group // runs, 8)
             if tiling.arithmetic.instruction:  # more lines at once would share a bank
                 most = _SEGMENT // (element.dtype.itemsize * self.width)
             side_by_side = max(x for x in range(1, most + 1) if run % x == 0)
         self.patches: list[_Patch] = []
-        type_ = UINT.wide(max(self.width // 2, 1))
-        if self.half is None:
-            type_ = register_type(dtype, self.width)
-        loads = self.deep // self.width if self.along_k else pack
+        self.in_words = self.half is not None and self.width > 1
+        type_ = (
+            UINT.wide(self.width // 2)
+            if self.in_words
+            else register_type(element.dtype, self.width)
+        )
+        loads = 1 if self.along_k else deep
         for first in range(0, runs * run, group):
             number = slot + first
             outer, place = number // side_by_side, number % side_by_side
@@ -98,7 +101,7 @@ class Slab:
                 _Patch(
                     first + group <= runs * run or index(number) < runs * run,
                     outer if self.along_k else place * self.width,
-                    place * self.deep if self.along_k else outer * pack,
+                    (place if self.along_k else outer) * deep,
                     [kernel.variable(name, type_, 0) for _ in range(loads)],
                 )
             )
@@ -110,8 +113,7 @@ class Slab:
                 with self.kernel.when(patch.exists):
                     depth = patch.depth + number
                     value = self._loaded(patch.line, front, depth, count)
-                    if self.half is not None:
-                        value = value.cast(UINT) if self.width == 1 else as_words(value)
+                    value = as_words(value) if self.in_words else value
                     fetched.set(value if count is None else select(index(depth) < count, value, 0))
 
     def _loaded(self, line: Size, front: Size, depth: Size, count: Size | None) -> Value:
@@ -131,7 +133,13 @@ class Slab:
     def place(self, words: Pointer, offset: Callable[[Size, Size], Size]) -> None:
         """`offset` takes a line and a word."""
         for patch in self.patches:
-            values, word = self._words(patch.fetched), patch.depth // self.tiling.pack
+            word, half = patch.depth // self.tiling.pack, patch.depth % self.tiling.pack
+            if self.width < self.tiling.pack:
+                (bits,) = patch.fetched
+                with self.kernel.when(patch.exists):
+                    words.as_scalars(bits.type)[2 * offset(patch.line, word) + half] = bits
+                continue
+            values = self._words(patch.fetched)
             offsets = [
                 offset(patch.line, word + k) if self.along_k else offset(patch.line + k, word)
                 for k in range(len(values))
@@ -145,16 +153,12 @@ class Slab:
         if self.tiling.pack == 1:
             (loaded,) = fetched
             if self.half is not None:
-                bits = (
-                    loaded.cast(memory_type(self.half)) if self.width == 1 else from_words(loaded)
-                )
+                bits = from_words(loaded) if self.in_words else loaded
                 loaded = self.kernel.let(functions.from_memory(bits, self.half))
             return [as_tf32(x) if self.tiling.matrix else x for x in _lanes(loaded)]
         if len(fetched) == 1:
             return _lanes(fetched[0])
         a, b = fetched
-        if self.width == 1:
-            return [a | b << 16]
         # In whole vectors: Oclgrind's LLVM 14 makes an undefined value of the same lane by lane.
         even, odd = map(self.kernel.let, (a & 0xFFFF | b << 16, a >> 16 | b & 0xFFFF0000))
         return [x for pair in zip(_lanes(even), _lanes(odd), strict=True) for x in pair]
