@@ -75,6 +75,16 @@ def test_a_prologue_and_an_epilogue_join_the_product(each_device):
     assert_same(computed(each_device, layer, x, w, bias), [np.maximum(x @ w + bias, 0)])
 
 
+def test_an_epilogue_gathers_rows(device_as):
+    def layer(x, w, table, rows, skip):
+        return compose.matmul(x, w) + table.take(rows, 0) + skip
+
+    x, w, table, skip = whole(45, 20), whole(20, 52), whole(9, 52), whole(45, 52)
+    rows = whole(45, dtype=np.int32, low=0, high=9)
+    actual = computed(device_as("gfx803"), layer, x, w, table, rows, skip)
+    assert_same(actual, [x @ w + table[rows] + skip])
+
+
 @pytest.mark.parametrize("profile", ["cpu8", "cpu16", "gfx803", "gen9"])
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16, FLOAT64, np.dtype(np.int32)], ids=str)
 def test_other_types_sum_without_rounding(device_as, profile, dtype):

@@ -71,6 +71,13 @@ def test_any_tiling_gives_any_product(device, unit, seed):
     assert_same(computed(device, layer, *arrays), [a @ b + bias + skip])
 
 
+@slow
+@pytest.mark.parametrize(("unit", "group"), [("wmma11", 32), ("dpas8", 16), ("mma80", 16)])
+def test_a_driver_that_allows_only_small_groups_is_served(device, unit, group):
+    a, b = whole(35, 21, dtype=FLOAT16), whole(21, 37, dtype=FLOAT16)
+    assert_same(computed(having(device, unit, group_size=group), compose.matmul, a, b), [a @ b])
+
+
 def test_a_symbolic_product_serves_other_sizes(device):
     device, scope, served = having(device, "mma80"), Scope(), 0
 

@@ -114,7 +114,8 @@ class Epilogue:
         """All loads of a band of rows are under way before the first is used."""
         work, share, (rows, vectors, (_, width, _), _) = self.work, self.share, totals.tile
         elements = elements_of(store.element for store in work.stores)
-        loads = [x for x in elements if isinstance(x, Load) and work.n in leaves(x.offset)]
+        direct = (x for x in elements if isinstance(x, Load) and not x.operands)  # no gathers
+        loads = [x for x in direct if work.n in leaves(x.offset)]
         by_row = [x for x in loads if work.m in leaves(x.offset)]
         by_column = [x for x in loads if x not in by_row]
         if _registers(by_column) * vectors * width > _MOST_IN_FLIGHT:

@@ -23,10 +23,10 @@ from anygpu.kernels.language import (
 )
 from anygpu.kernels.language.matrix import as_tf32, as_words, from_words, run_width
 from anygpu.kernels.schedules.gpu.packed import Packed, packs
-from anygpu.kernels.schedules.gpu.tilings import Tiling
+from anygpu.kernels.schedules.gpu.tilings import Tiling, inner_axis
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.schedules.shared.halves import bits_of, common_half
-from anygpu.kernels.work import Element, runs_along
+from anygpu.kernels.work import Element
 
 _SEGMENT = 64  # bytes that neighbouring work-items load, at the least
 
@@ -50,7 +50,7 @@ class Operand:
 
     @property
     def is_along_k(self) -> bool:
-        return runs_along(self.element, self.k) > runs_along(self.element, self.axis)
+        return inner_axis(self.element, self.axis, self.k) is self.k
 
 
 class Slab:

@@ -12,8 +12,9 @@ from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, greatest, hint
 from anygpu.kernels.language import UINT, Type, register_type
 from anygpu.kernels.language.matrix import STEP, Instruction, MatrixTile, Panel, instruction_for
 from anygpu.kernels.profile import Profile
+from anygpu.kernels.schedules.gpu.packed import packs
 from anygpu.kernels.schedules.shared.halves import common_half
-from anygpu.kernels.work import Contraction, is_affine, roughly_within
+from anygpu.kernels.work import Contraction, Element, is_affine, roughly_within, runs_along
 
 PADDING = 4  # shifts each line of a tile to other banks, and keeps vectors aligned
 DEEPEST = 32  # parts of k are multiples of this, so the order of a sum is the same at any depth
@@ -28,20 +29,29 @@ _MATRIX_SPEED = 4  # of a matrix unit over plain multiply-adds; cards have from 
 _MATRIX_WORDS = 16  # of a slab's line
 
 
+def inner_axis(operand: Element, axis: Axis, k: Axis) -> Axis:
+    """The one along which its memory runs."""
+    return k if runs_along(operand, k) > runs_along(operand, axis) else axis
+
+
 class Arithmetic(NamedTuple):
     dtype: DType  # of the operands in local memory
     instruction: Instruction | None = None
-    loads_halves: bool = False
+    per_register: tuple[int, int] = (1, 1)  # elements of each operand, as they are fetched
 
     @staticmethod
     def of(work: Contraction, profile: Profile) -> Arithmetic:
         """Halves stay halves where an instruction takes them. Elsewhere each would be widened by
         every work-item that reads it, and not just once."""
         half = common_half(work.a, work.b)
+        a, b = (
+            1 + (half is not None and packs(inner_axis(x, axis, work.k), (), x, width=2))
+            for x, axis in ((work.a, work.m), (work.b, work.n))
+        )
         if instruction := instruction_for(profile, work.a.dtype if half is None else half):
-            return Arithmetic(instruction.dtype, instruction, half is not None)
+            return Arithmetic(instruction.dtype, instruction, (a, b))
         is_packed = half is not None and half == FLOAT16 and profile.dot2
-        return Arithmetic(FLOAT16 if is_packed else work.a.dtype, None, half is not None)
+        return Arithmetic(FLOAT16 if is_packed else work.a.dtype, None, (a, b))
 
 
 @dataclass(frozen=True)
@@ -114,8 +124,8 @@ class Tiling:
     @property
     def words_in_flight(self) -> int:
         """For each work-item."""
-        elements = self.depth * (self.rows + self.columns) // self.group
-        return elements // 2 if self.arithmetic.loads_halves else elements
+        a, b = self.arithmetic.per_register
+        return self.depth * (self.rows // a + self.columns // b) // self.group
 
     def tiles(self, work: Contraction) -> Size:
         tiles = ceil_div(work.m.extent, self.rows) * ceil_div(work.n.extent, self.columns)
@@ -146,7 +156,7 @@ def _cheapest(sizes: _Sizes, usual: tuple[Tiling, ...], units: int) -> tuple[Til
 
 
 def _shaped(down: int, across: int, block: tuple[int, int], arithmetic: Arithmetic) -> Tiling:
-    depth = 8 if block == (2, 2) and not arithmetic.loads_halves else 16
+    depth = 8 if block == (2, 2) and arithmetic.per_register != (2, 2) else 16
     return Tiling(down, across, *block, depth, arithmetic)
 
 
@@ -170,9 +180,10 @@ def _deepened(tiling: Tiling, work: Contraction, profile: Profile) -> Tiling:
 
 
 def _has_room(tiling: Tiling, profile: Profile) -> bool:
-    in_flight = (
-        16 + 8 * (tiling.tall * tiling.wide < 8) if tiling.matrix else profile.registers // 4
-    )
+    in_flight = profile.registers // 4
+    if tile := tiling.matrix:  # a block's operands take registers too
+        totals = tiling.tall * tiling.wide * tile.instruction.totals.width
+        in_flight = min(in_flight, 24 if totals <= 32 else 16)
     return tiling.local_bytes <= profile.local_bytes and tiling.words_in_flight <= in_flight
 
 
@@ -210,15 +221,16 @@ def _on_matrix_unit(arithmetic: Arithmetic, profile: Profile) -> list[Tiling]:
     assert instruction is not None
     depth = _MATRIX_WORDS * instruction.depth // STEP
     groups = {max(profile.group_size // x, instruction.lanes) for x in (1, 2)}
-    tilings = (
+    tilings = [
         Tiling(waves // across, across, tall, wide, depth, arithmetic)
         for waves in sorted((x // instruction.lanes for x in groups), reverse=True)
         for across in (1, 2, 4, 8, 16)
         for tall in (1, 2, 3, 4)
         for wide in (1, 2, 3, 4, 6)
         if across <= waves and tall * wide * instruction.totals.width <= profile.registers // 2
-    )
-    return [x for x in tilings if _has_room(x, profile)]
+    ]
+    smallest = min(tilings, key=lambda x: (x.words_in_flight, x.local_bytes))
+    return [x for x in tilings if _has_room(x, profile)] or [smallest]
 
 
 def _for_similar_sizes(work: Contraction, arithmetic: Arithmetic, profile: Profile) -> Tiling:
