@@ -18,6 +18,7 @@ CASES = {
     "ragged": (1, 67, 37, 131, "b"),
     "few rows": (1, 3, 70, 300, "a"),
     "few columns": (1, 301, 19, 5, "ab"),
+    "rows in whole vectors": (1, 112, 21, 19, "a"),
     "batched": (5, 33, 18, 41, "a"),
     "long k": (2, 19, 2051, 23, "b"),
     "many tiles": (1, 1301, 9, 1411, ""),

@@ -14,6 +14,7 @@ from anygpu.ir.symbolic.sizes import (
     ceil_div,
     least,
     leaves,
+    same,
     substitute,
 )
 from anygpu.kernels.language import (
@@ -203,8 +204,12 @@ class InBands(InPlace):
             with kernel.loop(Axis("piece", pieces), 0, pieces) as piece:
                 start = top + piece * _PIECE
                 to = kernel.pointer("to", slab.band + (piece * _PIECE * self._pitch + line * rows))
-                with kernel.when(index(start + _PIECE) <= work.m.extent):
+                # Where the rows fill whole vectors, the last piece repeats the last of those.
+                is_even = same(work.m.extent % _VECTOR, 0)
+                with kernel.when(index(start + (1 if is_even else _PIECE)) <= work.m.extent):
                     self._copy_piece(kernel, to, start // _VECTOR, k)
+                if is_even:
+                    return
                 # The rows past the end stay as they are: their totals are never stored.
                 lanes, rest = Axis("lane", _PIECE), work.m.extent - start
                 with kernel.otherwise(), kernel.loop(lanes, 0, rest, unroll="rolled") as lane:
@@ -216,7 +221,7 @@ class InBands(InPlace):
         work, width, values = self.work, 1 << (self.rows - 1).bit_length(), list[Value]()
         for number in range(_PIECE // _VECTOR):
             chunks = Axis(f"chunk{number}", ceil_div(work.m.extent, _VECTOR))
-            chunk = kernel.define(chunks, first_chunk + number)
+            chunk = kernel.define(chunks, least(first_chunk + number, chunks.extent - 1))
             if number % 2 == 0:
                 prefetch(kernel, work.a, {work.k: k + AHEAD, work.m: chunk * _VECTOR})
             loaded = aligned(kernel, {}, work.m, chunk, _VECTOR).value(work.a)
