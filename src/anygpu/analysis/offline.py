@@ -204,6 +204,7 @@ def _for_nvidia(tools: Sequence[str], target: str, kernels: Sequence[Kernel]) ->
     limits, architecture = _NVIDIA[target], target.replace("sm", "sm_")
     options = ["-target", "nvptx64-unknown-nvidiacl", f"-march={limits.ptx_for}", "-nogpulib"]
     options += ["-Xclang", "-target-feature", "-Xclang", "+ptx71", *_options(target)]
+    options.append("-Dget_global_offset(axis)=0")  # libclc has none for NVIDIA
     ptx = _clang([tools[0], *options, *_linked(_LIBCLC)], kernels)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.ptx").write_text(ptx)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from anygpu.ir.symbolic.sizes import same
 from anygpu.kernels.kernel import Repeat, fit_side_by_side
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.section import Section
@@ -34,13 +35,17 @@ class _Launch:
         lines = sum(len(section.body) + len(section.buffers) for section in chain)
         is_small = looks_within(sum(buffer.nbytes for buffer in used), _SMALL_BYTES)
         # A product's registers would leave room for few work-items of its neighbours.
-        is_light = lines <= _MOST_LINES // 6 and not any(section.tunable for section in chain)
-        return _Launch([chain], used, written, lines, is_small and is_light)
+        is_light = lines <= _MOST_LINES // 6 and all(same(x.multiply_adds, 0) for x in chain)
+        is_loop = chain[0].span is not None
+        return _Launch([chain], used, written, lines, is_loop or (is_small and is_light))
 
     def is_independent_of(self, other: _Launch) -> bool:
         return self.written.isdisjoint(other.used) and self.used.isdisjoint(other.written)
 
     def has_room_for(self, other: _Launch, profile: Profile) -> bool:
+        if self.chains[0][0].span:  # a loop waits at its barriers, whatever its size
+            chains = [*self.chains, *other.chains]
+            return len(chains) == 2 and fit_side_by_side(chains, profile)
         return (
             self.is_small
             and self.lines + other.lines <= _MOST_LINES

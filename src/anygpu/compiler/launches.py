@@ -1,9 +1,8 @@
-"""From fused groups to launches. A loop is one kernel if it can be, and otherwise a repeat."""
+"""From fused groups to launches. A loop with no faster form repeats those of its body."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from anygpu.compiler.attention.work import attention_work
@@ -14,7 +13,8 @@ from anygpu.compiler.fusion.generate import rows_title, scheduled, works_of
 from anygpu.compiler.fusion.inline import Inliner, Memory
 from anygpu.compiler.fusion.row_groups import RowGroup, join_rows
 from anygpu.compiler.loops.gates import replayed_body
-from anygpu.compiler.loops.recurrence import recurrence_of
+from anygpu.compiler.loops.pairs import is_loop, pair_loops
+from anygpu.compiler.loops.specialized import specialized
 from anygpu.compiler.passes.thin_products import expand_thin_products
 from anygpu.ir.attention import AttentionNode
 from anygpu.ir.graph import Op, ResultNode
@@ -24,9 +24,6 @@ from anygpu.ir.symbolic.positions import axes, ravel
 from anygpu.kernels.kernel import ARGUMENT_BYTES, Launches, Repeat, argument_bytes
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules import families
-from anygpu.kernels.schedules.cpu import recurrence as recurrence_cpu
-from anygpu.kernels.schedules.gpu import recurrence as recurrence_gpu
-from anygpu.kernels.schedules.shared.recurrence import CrossRowDependence, TooLarge
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer, Map, Store, loops_of
 from anygpu.messages import tracked
@@ -55,7 +52,8 @@ def launches_of(fusion: Fusion, memory: Memory, profile: Profile) -> Launches:
                 or Buffer(x.dtype, x.size * (1 if k < loop.carried else loop.trip_count))
                 for k, x in enumerate(loop.body.outputs)
             ]
-            sections[number] = _loop(head, results, memory, profile)
+            wanted = [k for k in range(len(results)) if (head, k) in stored]
+            sections[number] = _loop(head, results, wanted, memory, profile)
         elif isinstance(head, AttentionNode):
             work = attention_work(head, stored, memory)
             sections[number] = families.schedule(work, work.title, profile)
@@ -63,15 +61,14 @@ def launches_of(fusion: Fusion, memory: Memory, profile: Profile) -> Launches:
             works = [] if head.op is Op.RESULT else works_of(members, memory)
             sections[number] = [section for work in works for section in scheduled(work, profile)]
         sections[number] = _marked(sections[number], origins_of(members))
-    _update_after_repeats(sections, fusion)
+    pair_loops(sections, fusion.order, profile)
+    _update_after_loops(sections, fusion)
     return chains(sections, fusion.order, profile)
 
 
-def _update_after_repeats(
-    sections: Mapping[int, Sequence[Section | Repeat]], fusion: Fusion
-) -> None:
-    """A step that has begun to update variables cannot be stopped, and a repeat may take hours."""
-    repeats = [k for k, listed in sections.items() if any(isinstance(x, Repeat) for x in listed)]
+def _update_after_loops(sections: Mapping[int, Sequence[Section | Repeat]], fusion: Fusion) -> None:
+    """A step that has begun to update variables cannot be stopped, and a loop may take hours."""
+    repeats = [k for k, listed in sections.items() if any(map(is_loop, listed))]
     variables = {buffer for x, buffer in fusion.buffers.items() if x.op is Op.PARAMETER}
     for number, listed in sections.items() if repeats else ():
         if any(isinstance(x, Section) and not variables.isdisjoint(x.written) for x in listed):
@@ -95,12 +92,15 @@ def _marked(
 
 
 def _loop(
-    node: LoopNode, results: Sequence[Buffer], memory: Memory, profile: Profile
+    node: LoopNode,
+    results: Sequence[Buffer],
+    wanted: Collection[int],
+    memory: Memory,
+    profile: Profile,
 ) -> Sequence[Section | Repeat]:
+    if found := specialized(node, results, wanted, memory, profile):
+        return found
     loop = node.loop
-    with contextlib.suppress(CrossRowDependence, TooLarge):
-        schedule = recurrence_gpu.schedule if profile.is_gpu else recurrence_cpu.schedule
-        return schedule(recurrence_of(node, results, memory), profile)
     sections: list[Section | Repeat] = []
     for first, result in zip(node.operands[: loop.carried], results, strict=False):
         position = axes(first.shape, "i")

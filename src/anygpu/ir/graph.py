@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from anygpu.ir import origins
-from anygpu.ir.dtypes import DType
+from anygpu.ir.dtypes import FLOAT32, HALVES, DType
 from anygpu.ir.symbolic.sizes import Expr, Shape, Size, product
 
 
@@ -227,6 +227,11 @@ def sizes_in(node: Node) -> Shape:
         case LiteralNode():
             return tuple(x for x in node.elements if isinstance(x, Expr))
     return ()
+
+
+def is_widening(node: Node) -> bool:
+    """Whether a node is a 16-bit float, converted to the type in which it is computed."""
+    return node.op is Op.CAST and node.dtype == FLOAT32 and node.operands[0].dtype in HALVES
 
 
 def is_zero(node: Node) -> bool:

@@ -208,22 +208,25 @@ def uses_iteration(node: Node, iteration: Iteration) -> bool:
 def at_iteration(body: Graph, iteration: Iteration, value: Size) -> Graph:
     """The body with `value` in place of its iteration."""
 
+    return body.rewrite(lambda node: node_at_iteration(node, iteration, value))
+
+
+def node_at_iteration(node: Node, iteration: Iteration, value: Size) -> Node:
+    """Its operands stay as they are."""
+
     def moved(x: Size) -> Size:
         return substitute(x, {iteration: value})
 
-    def rule(node: Node) -> Node:
-        if not uses_iteration(node, iteration):
-            return node
-        match node:
-            case LoopNode():
-                inner = at_iteration(node.loop.body, iteration, value)
-                return replace(node, loop=replace(node.loop, body=inner, gate=None))
-            case ViewNode():
-                return replace(node, coordinates=tuple(map(moved, node.coordinates)))
-            case LiteralNode():
-                elements = (moved(x) if isinstance(x, Expr) else x for x in node.elements)
-                return replace(node, elements=tuple(elements))
-        assert isinstance(node, IndexNode)
-        return build.index(node.shape, moved(node.position))
-
-    return body.rewrite(rule)
+    if not uses_iteration(node, iteration):
+        return node
+    match node:
+        case LoopNode():
+            inner = at_iteration(node.loop.body, iteration, value)
+            return replace(node, loop=replace(node.loop, body=inner, gate=None))
+        case ViewNode():
+            return replace(node, coordinates=tuple(map(moved, node.coordinates)))
+        case LiteralNode():
+            elements = (moved(x) if isinstance(x, Expr) else x for x in node.elements)
+            return replace(node, elements=tuple(elements))
+    assert isinstance(node, IndexNode)
+    return build.index(node.shape, moved(node.position))

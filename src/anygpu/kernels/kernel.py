@@ -11,7 +11,7 @@ from anygpu.ir.symbolic.sizes import Iteration, Size, ceil_div, hint, varies
 from anygpu.kernels.language import library, printer
 from anygpu.kernels.language.types import INT, LONG
 from anygpu.kernels.profile import Profile
-from anygpu.kernels.section import Section
+from anygpu.kernels.section import Section, Span
 from anygpu.kernels.work import Buffer
 
 # OpenCL promises 1024 bytes of arguments. A buffer takes 16 and a size takes 8.
@@ -33,6 +33,7 @@ class Kernel:
     group: int
     effort: Size
     origins: tuple[int, ...] = ()
+    span: Span | None = None
     chains: tuple[tuple[Section, ...], ...] = field(default=(), compare=False, repr=False)
 
     @property
@@ -64,7 +65,8 @@ def program_source(kernels: Iterable[Kernel]) -> str:
 
 def _sizes(sections: Sequence[Section]) -> dict[str, Size]:
     wanted = [size for section in sections for size in (*section.sizes, section.items)]
-    return {str(size): size for size in wanted if not isinstance(size, int)}
+    last = {str(size): size for size in span.left_out} if (span := sections[0].span) else {}
+    return {str(x): x for x in wanted if not isinstance(x, int) and str(x) not in last} | last
 
 
 def argument_bytes(sections: Sequence[Section]) -> int:
@@ -90,6 +92,7 @@ def fit_side_by_side(chains: Sequence[Sequence[Section]], profile: Profile) -> b
     needs = [{*printer.local_arrays([x]), x.wave} - {0} for x in sections]
     return (
         len({section.group or profile.group_size for section in sections}) == 1
+        and len({str(x.span and x.span.iterations) for x in sections}) == 1  # they are cut as one
         and argument_bytes(sections) <= ARGUMENT_BYTES
         and set().union(*needs) in needs
     )
@@ -120,5 +123,6 @@ def side_by_side(chains: Sequence[Sequence[Section]], profile: Profile) -> Kerne
         group,
         sum(section.effort for section in sections),
         tuple(dict.fromkeys(x for section in costliest for x in section.origins)),
+        min((x.span for x in sections if x.span), key=lambda x: x.longest, default=None),
         tuple(map(tuple, chains)),
     )

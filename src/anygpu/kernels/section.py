@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anygpu.ir.symbolic.sizes import Size
+from anygpu.ir.symbolic.sizes import Iteration, Size
 from anygpu.kernels.work import Buffer, Contraction, PartialSums
 
 
@@ -27,6 +27,20 @@ class Access(NamedTuple):
     offset: Size
     written: bool
     bindings: Binding | None
+
+
+@dataclass(frozen=True)
+class Span:
+    """The iterations of a loop in one launch, which the shim may cut into shorter ones."""
+
+    iterations: Size
+    longest: int  # the most that a piece may have, however fast the others ran
+
+    @property
+    def left_out(self) -> tuple[Size, Size]:
+        """How many iterations come before a piece, and how many after it."""
+        before, after = (Iteration(x, self.iterations) for x in ("earlier", "later"))
+        return before.expr(), after.expr()
 
 
 class Tunable(NamedTuple):
@@ -59,6 +73,7 @@ class Section:
     per_instruction: int = 1  # how many of those one instruction does for a work-item
     tunable: Tunable | None = None
     partials: PartialSums | None = None  # that it leaves
+    span: Span | None = None
     wave: int = 0  # the lanes of its waves, if it uses them
 
     @property

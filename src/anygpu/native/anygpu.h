@@ -106,7 +106,8 @@ typedef struct {
   int64_t slot, offset;
 } ag_place;
 
-/* An ag_place for each buffer follows, and then the sizes. */
+/* An ag_place for each buffer follows, and then the sizes. A kernel that runs a whole loop can be
+ * cut between iterations: its last two sizes are how many of them to leave out at each end. */
 typedef struct {
   int64_t kind;
   int64_t kernel; /* the address of an ag_kernel */
@@ -114,6 +115,8 @@ typedef struct {
   int64_t items, group, buffers, sizes;
   int64_t effort; /* for each compute unit */
   int64_t label;  /* for the timeline */
+  int64_t iterations; /* of a loop that can be cut, or 0 */
+  int64_t longest;    /* so many of them at most go into one piece */
 } ag_launch;
 
 /* Each argument's last value follows, which starts as INT64_MIN. */

@@ -219,7 +219,9 @@ def cell(x, w, u):
 @BOTH
 @pytest.mark.parametrize(("length", "expected"), [(1000, [1000]), (16_384, [64, 256])])
 def test_a_cell_is_split_only_for_a_very_long_sequence(profile, length, expected):
+    """A CPU does not hoist out of so small a cell, and stores nothing."""
     arrays = [np.empty(x, np.float32) for x in [(length, 64, 8), (8, 256), (64, 256)]]
+    expected = expected if profile.is_gpu else [length]
     assert trip_counts(optimize(graph_of(cell, arrays), profile)) == expected
 
 

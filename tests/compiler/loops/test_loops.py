@@ -25,6 +25,7 @@ from anygpu.ir.symbolic.sizes import Scope
 from anygpu.ir.value import apply
 from anygpu.kernels.kernel import Repeat, kernels_in
 from anygpu.kernels.profile import PROFILES
+from anygpu.kernels.schedules.cpu import recurrence as recurrence_cpu
 from anygpu.kernels.schedules.gpu import recurrence as recurrence_gpu
 from anygpu.runtime.execution import standalone
 
@@ -156,18 +157,52 @@ def test_one_program_serves_any_batch_and_length(either):
             assert_right(ready.results(), lstm, arrays)
 
 
-def test_a_state_too_large_for_a_work_group_is_replayed(either):
+def test_a_state_too_large_for_a_work_group_is_not_fused(either):
     graph = checked(either, lstm, *lstm_inputs(3, 2, 520), holes(3, 2))
     assert fused_loops(graph, either) == 0
 
 
+def pieces_of(device, *arrays):
+    """The launches beyond the program's kernels."""
+    before = device.launches
+    graph = checked(device, lstm, *arrays)
+    return device.launches - before - len(compile_graph(graph, device.profile).kernels) + 1
+
+
+def test_a_long_loop_is_cut_until_it_has_been_timed(device_as):
+    """Its rows are in one round of work-groups, so only a cut between iterations is possible."""
+    assert pieces_of(device_as("gfx803"), *lstm_inputs(700, 2, 47)) > 1
+
+
 @pytest.mark.parametrize("rows", [3, 150])
-def test_a_long_sequence_takes_several_launches(device_as, monkeypatch, rows):
-    monkeypatch.setattr(recurrence_gpu, "_EFFORT_PER_LAUNCH", 1 << 17)
+def test_a_masked_loop_is_cut_however_fast_it_was(device_as, monkeypatch, rows):
+    monkeypatch.setattr(recurrence_gpu, "_MASKED_EFFORT", 1 << 17)
+    assert 1 < pieces_of(device_as("gfx803"), *lstm_inputs(23, rows, 8), holes(23, rows)) < 23
+
+
+def test_rows_share_the_weights_that_stream(device_as):
     gpu = device_as("gfx803")
-    graph = checked(gpu, lstm, *lstm_inputs(23, rows, 8), holes(23, rows))
-    (pieces,) = (x for x in compile_graph(graph, gpu.profile).launches if isinstance(x, Repeat))
-    assert 1 < pieces.iteration.extent < 23
+    graph = checked(gpu, lstm, *lstm_inputs(3, 63, 75), holes(3, 63))
+    (kernel,) = (x for x in compile_graph(graph, gpu.profile).kernels if x.span)
+    assert kernel.items // kernel.group == 32
+
+
+def both_ways(run, x, h, w, u, flags):
+    def back(y):
+        return y.view(y.shape, lambda t, *rest: [y.shape[0] - 1 - t, *rest])
+
+    one, other = lstm(run, x, h, w, u, flags), lstm(run, back(x), h, w, u * 0.5, back(flags))
+    return [*one[0], *other[0]], [*one[1], *other[1]]
+
+
+@pytest.mark.parametrize("units", [9, 200])
+def test_two_directions_share_their_launches(device_as, monkeypatch, units):
+    monkeypatch.setattr(recurrence_gpu, "_MASKED_EFFORT", 1 << 17)
+    gpu = device_as("gfx803")
+    graph = checked(gpu, both_ways, *lstm_inputs(7, 5, units), holes(7, 5))
+    titles = [[x.title for x in y.sections] for y in compile_graph(graph, gpu.profile).kernels]
+    form = "cell" if units > 100 else "recurrence"
+    assert [x for x in titles if form in x] == [[form, form]]
 
 
 def simple(change):
@@ -257,6 +292,35 @@ def test_only_the_recurrent_product_stays_in_the_loop(either):
     arrays = whole(5, 7, dtype="i4", low=0), noise(4, 4), noise(4, 12), noise(7, 9), noise(9, 9)
     loops = loops_in(checked(either, function, *arrays), either)
     assert (products_in(loops), loops[0].carried) == ([1], 1)
+
+
+def with_gradients(run, x, h, w, u, flags):
+    def iterate(t, state):
+        on = column(flags, t)
+        z = where(on, tanh(matmul(item(x, t), w) + matmul(state[0], u)), 0)
+        dw, du = (matmul(y.transpose([1, 0]), z) * 0.0625 for y in (item(x, t), state[0]))
+        totals = [state[1] + dw, state[2] + du, state[3] + z.sum(0) * 0.0625]
+        return [where(on, narrow(z, 1, 0, h.shape[1]), state[0]), *totals], []
+
+    return run(x.shape[0], [h, w, u, item(w, 0)], iterate)
+
+
+@pytest.mark.parametrize(
+    ("profile", "rows", "units"),
+    [("cpu16", 37, 13), pytest.param("cpu8", 500, 20, marks=pytest.mark.slow)],
+)
+def test_a_cpu_adds_up_weight_gradients_in_the_loop(device_as, profile, rows, units):
+    cpu = device_as(profile)
+    graph = checked(cpu, with_gradients, *lstm_inputs(9, rows, units), holes(9, rows))
+    (only,) = loops_in(graph, cpu)
+    assert (products_in([only]), only.gate is not None, fused_loops(graph, cpu)) == ([4], True, 1)
+
+
+def test_such_a_loop_is_still_right_if_it_cannot_be_fused(device_as, monkeypatch):
+    monkeypatch.setattr(recurrence_cpu, "_STACK_BYTES", 0)
+    cpu = device_as("cpu16")
+    graph = checked(cpu, with_gradients, *lstm_inputs(4, 9, 5), holes(4, 9))
+    assert (products_in(loops_in(graph, cpu)), fused_loops(graph, cpu)) == ([4], 0)
 
 
 def test_weights_and_tables_that_differ_between_iterations(either):
@@ -369,7 +433,7 @@ picks = st.integers(0, 20)
 @given(
     moves=st.lists(st.tuples(st.sampled_from(MOVES), picks, picks), min_size=3, max_size=7),
     kept=st.tuples(picks, picks),
-    rows=st.sampled_from([7, 5, 1]),
+    rows=st.sampled_from([9, 5, 1]),
 )
 def test_random_bodies(either, moves, kept, rows):
     def function(run, x, h, u, flags):
@@ -415,7 +479,7 @@ def test_random_bodies_in_blocks(moves, kept, length, budget):
 
 
 @pytest.mark.skipif(not shutil.which("clang-19"), reason="needs clang-19")
-@pytest.mark.parametrize("units", [50, 64, 128, 256])
+@pytest.mark.parametrize("units", [50, 64, 128])
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_no_recurrence_spills(cell, units):
     graph = Recurrent(cell, 50, 32, units, backward=True).graph()

@@ -154,6 +154,36 @@ def test_state_is_kept_between_calls():
     assert_as_on_the_cpu(GPU, work)
 
 
+def of_width(name, units):
+    return {
+        "lstm": whole(layers.LSTM, units, return_state=True),
+        "gru, both ways": lambda: layers.Bidirectional(layers.GRU(units, return_sequences=True)),
+        "gru, reset first": whole(layers.GRU, units, reset_after=False),
+        "stacked": lambda: layers.RNN([layers.LSTMCell(units), layers.GRUCell(units)]),
+        "dropout": whole(layers.LSTM, units, recurrent_dropout=0.3, seed=1),
+        "float16": whole(layers.LSTM, units, dtype="mixed_float16"),
+    }[name]()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["lstm", "gru, both ways", "gru, reset first", "stacked", "dropout", "float16"]
+)
+@pytest.mark.parametrize(("gpu", "units"), [(GPU, 11), (GPU, 600), (OTHER, 320)])
+def test_wider_layers_and_more_rows(name, gpu, units):
+    """A CPU keeps the narrow ones' weight gradients in the loop. The others are large cells."""
+    x, mask = noise(70, 4, 6), noise(70, 4) > -0.3
+
+    def work():
+        layer = prepared(of_width(name, units), x)
+        for variable in layer.trainable_variables:
+            variable.assign(variable * (4 / units) ** 0.5)
+        step = tf.function(step_of(layer, training=True), autograph=False)
+        return step(tf.constant(x), tf.constant(mask))
+
+    assert_as_on_the_cpu(gpu, work, 10 * np.finfo(np.float16).eps if name == "float16" else 2e-5)
+
+
 def test_mixed_float16():
     def work():
         layer = prepared(layers.LSTM(7, dtype="mixed_float16"))

@@ -58,8 +58,9 @@ class Memory:
 
 
 class Inliner:
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+    def __init__(self, memory: Memory, prefix: str = "lookup") -> None:
+        """Two inliners whose offsets meet need different prefixes for their lookups' names."""
+        self._memory, self._prefix = memory, prefix
         self._elements: dict[tuple[Node, str], Element] = {}
         self._lookups = 0
 
@@ -105,7 +106,8 @@ class Inliner:
         coordinates, end = unravel(offset, node.shape), axis + indices.rank
         chosen = self.read(indices, ravel(coordinates[axis:end], indices.shape))
         self._lookups += 1
-        lookup = Lookup(f"lookup{self._lookups}", as_factor(source.shape[axis]), chosen).expr()
+        name = f"{self._prefix}{self._lookups}"
+        lookup = Lookup(name, as_factor(source.shape[axis]), chosen).expr()
         return self.read(
             source, ravel((*coordinates[:axis], lookup, *coordinates[end:]), source.shape)
         )

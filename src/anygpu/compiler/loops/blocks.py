@@ -14,7 +14,7 @@ from anygpu.compiler.fusion.stages import find_stages
 from anygpu.compiler.loops.hoisting import Hoisted, hoist
 from anygpu.compiler.loops.prune import in_bodies, replace_loops
 from anygpu.ir import build
-from anygpu.ir.graph import Graph, Node, Op, in_order
+from anygpu.ir.graph import Graph, Node, Op, in_order, is_widening
 from anygpu.ir.loops import LoopNode, OpenLoop, at_iteration, dependents
 from anygpu.ir.symbolic.sizes import Iteration, Size, as_factor, same
 from anygpu.kernels.profile import Profile
@@ -52,6 +52,12 @@ def _behind(node: Node, ops: Sequence[Op]) -> Node:
     return node
 
 
+def _as_stored(node: Node) -> Node:
+    while node.op is Op.RESHAPE or is_widening(node):
+        node = node.operands[0]
+    return node
+
+
 def _stored_bytes(hoisted: Hoisted, loop: OpenLoop) -> Size:
     """Of the stacks that hoisting would put in memory, other than the loop's own outputs."""
     old = {*loop.nodes(), *loop.first}
@@ -63,9 +69,9 @@ def _stored_bytes(hoisted: Hoisted, loop: OpenLoop) -> Size:
     # A product may pack its operands, so they count even if they are only views.
     operands = [x for node in nodes if node.op is Op.CONTRACT for x in node.operands]
     stored = {*find_stages(nodes, ()), *operands, *graph.outputs[len(outputs) :]}
-    stored = {_behind(x, [Op.RESHAPE]) for x in stored}
+    stored = set(map(_as_stored, stored))
     for output in graph.outputs[: len(outputs)]:
-        stored.discard(_behind(output, [Op.RESHAPE]))
+        stored.discard(_as_stored(output))
         if same((source := _behind(output, _VIEWS)).size, output.size):
             stored.discard(source)
     return _bytes(x for x in stored if x.op not in (Op.PARAMETER, Op.CONSTANT, Op.LOOP))

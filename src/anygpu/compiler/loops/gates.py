@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
+from anygpu.compiler.loops.accumulators import accumulators, by_rows, factors
 from anygpu.compiler.loops.masks import Mask, assuming, find_mask, origin
 from anygpu.compiler.loops.rows import independent_rows, keeps_rows_apart, row_of, width
 from anygpu.compiler.passes.simplify import simplify
 from anygpu.ir import build
-from anygpu.ir.compose import where
+from anygpu.ir.compose import matmul, where
 from anygpu.ir.graph import Graph, Node, Op, ResultNode, in_order
 from anygpu.ir.loops import Gate, Loop, LoopNode, OpenLoop, has_loops
 from anygpu.ir.symbolic.positions import axes
@@ -55,7 +56,14 @@ def replayed_body(loop: Loop) -> Graph:
         flags = Value(gate.flags).reshape([rows, 1]).broadcast([rows, active.size // rows])
         return where(flags.reshape(active.shape), Value(active), Value(idle)).node
 
-    outputs = tuple(map(chosen, gate.active.outputs, gate.idle.outputs))
+    def summed(active: Node) -> Node:
+        state, product = active.operands
+        a, b = (Value(chosen(x, build.constant(0, x.dtype, x.shape))) for x in factors(product))
+        return (Value(state) + matmul(a.transpose([0, 2, 1]), b)).node
+
+    sums = accumulators(loop.body, loop.carried)
+    pairs = enumerate(zip(gate.active.outputs, gate.idle.outputs, strict=True))
+    outputs = tuple(summed(x) if k in sums else chosen(x, y) for k, (x, y) in pairs)
     return simplify(replace(loop.body, outputs=outputs))
 
 
@@ -79,7 +87,10 @@ class _Finder:
         loop = replace(
             OpenLoop.of(node), following=body.outputs[:count], emitted=body.outputs[count:]
         )
+        sums, loop = accumulators(body, count), by_rows(loop)
         rows = independent_rows(loop)
+        if not all(same(body.outputs[k].operands[1].operands[1].shape[1], rows) for k in sums):
+            return None
         mask = find_mask(loop, rows, outer)
         if not mask or not keeps_rows_apart(loop, rows, [*loop.state, *mask.conditions]):
             return None
@@ -90,7 +101,8 @@ class _Finder:
         unread = frozenset(x.index for x in stacks if self._is_unread(x, x, masked))
         for k in unread:
             outputs[k] = build.constant(0, outputs[k].dtype, outputs[k].shape)
-        if any(map(_has_product, outputs)):
+        adds = any(outputs[k] is not body.parameters[k] for k in sums)
+        if adds or any(map(_has_product, outputs)):
             return None
         masked.idle_reads.update(in_order(outputs))
         self._gated[node] = masked

@@ -9,19 +9,22 @@ from anygpu.compiler.chains import sequence
 from anygpu.compiler.fusion.fuse import fuse_body
 from anygpu.compiler.fusion.generate import works_of
 from anygpu.compiler.fusion.inline import Inliner, Memory
+from anygpu.compiler.loops.accumulators import accumulators, factors, without
 from anygpu.compiler.loops.rows import in_row, independent_rows, row_of, width
 from anygpu.compiler.passes.thin_products import as_sum_of_products
 from anygpu.ir.dtypes import FLOATS
 from anygpu.ir.graph import Graph, Node, Op
-from anygpu.ir.loops import LoopNode, OpenLoop
-from anygpu.ir.symbolic.sizes import Size, same
-from anygpu.kernels.schedules.shared.recurrence import Body, CrossRowDependence, Recurrence
+from anygpu.ir.loops import Gate, LoopNode, OpenLoop
+from anygpu.ir.symbolic.sizes import Axis, Size, same
+from anygpu.kernels.schedules.shared.recurrence import Body, CrossRowDependence, Recurrence, Sum
 from anygpu.kernels.work import Buffer, Map, Store, loops_of
 
 
 def recurrence_of(node: LoopNode, results: Sequence[Buffer], memory: Memory) -> Recurrence:
     """Raises `CrossRowDependence` if the loop has no such form."""
     loop = node.loop
+    if summed := accumulators(loop.body, loop.carried):
+        return _with_sums(node, summed, results, memory)
     rows = independent_rows(OpenLoop.of(node))
     start = []
     for first, result in zip(node.operands[: loop.carried], results, strict=False):
@@ -44,6 +47,38 @@ def recurrence_of(node: LoopNode, results: Sequence[Buffer], memory: Memory) -> 
     return replace(
         work, flag=flag, idle=_body(node, idle, rows, [results[k] for k in kept], memory)
     )
+
+
+def _with_sums(
+    node: LoopNode, summed: Sequence[int], results: Sequence[Buffer], memory: Memory
+) -> Recurrence:
+    """The rest of the loop emits the factors, into stacks that a schedule never holds whole."""
+    loop, gate = node.loop, node.loop.gate
+    active = gate.active if gate else loop.body
+    pairs = [factors(active.outputs[k].operands[1]) for k in summed]
+    stacks = {x: Buffer(x.dtype, loop.trip_count * x.size) for pair in pairs for x in pair}
+    kept = [k for k in range(len(results)) if k not in summed]
+
+    def rest(body: Graph) -> Graph:
+        return Graph(without(body.parameters, summed), (*without(body.outputs, summed), *stacks))
+
+    if gate:
+        unread = {*map(kept.index, gate.unread), *range(len(kept), len(kept) + len(stacks))}
+        gate = Gate(gate.flags, rest(gate.active), rest(gate.idle), frozenset(unread))
+    plain = replace(loop, body=rest(loop.body), carried=loop.carried - len(summed), gate=gate)
+    work = recurrence_of(
+        replace(node, operands=without(node.operands, summed), loop=plain),
+        [*(results[k] for k in kept), *stacks.values()],
+        memory,
+    )
+    if not all(same(x.shape[1], work.rows) for x in stacks):
+        raise CrossRowDependence
+    sums = []
+    for k, (left, right) in zip(summed, pairs, strict=True):
+        m, n = Axis("i", left.shape[2]), Axis("j", right.shape[2])
+        first = Inliner(memory).read(node.operands[k], m.expr() * n.extent + n.expr())
+        sums.append(Sum(m, n, stacks[left], stacks[right], first, results[k]))
+    return replace(work, sums=tuple(sums))
 
 
 def _body(

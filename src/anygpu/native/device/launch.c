@@ -2,7 +2,8 @@
  *
  * A launch with more effort than its kernel has been seen to manage in a slice runs piece by piece,
  * and each piece is timed. That stalls the queue, but only the first time that a kernel gets so
- * much work, or when the pieces are long enough for the stall not to count. */
+ * much work, or when the pieces are long enough for the stall not to count. A loop is cut between its
+ * iterations first, and between work-groups only where one iteration is too long. */
 #include "queue.h"
 #include "timeline.h"
 
@@ -76,9 +77,9 @@ static void learn(ag_kernel *kernel, double effort, int64_t nanoseconds) {
   if (nanoseconds > SLICE || in_tick > kernel->tick_effort) kernel->tick_effort = in_tick;
 }
 
-static int enqueue_in_pieces(ag_device *device, ag_kernel *kernel, const ag_launch *launch) {
+static int enqueue_in_pieces(ag_device *device, ag_kernel *kernel, const ag_launch *launch, double effort) {
   const int64_t items = launch->items, fewest = launch->fewest;
-  const double each = (double)launch->effort / (double)items;
+  const double each = effort / (double)items;
   int error = queue_drain(device);
   for (int64_t first = 0, length; !error && first < items; first += length) {
     if (ag_is_interrupted()) return AG_INTERRUPTED;
@@ -93,13 +94,32 @@ static int enqueue_in_pieces(ag_device *device, ag_kernel *kernel, const ag_laun
   return error;
 }
 
+static int enqueue_by_iterations(ag_device *device, ag_kernel *kernel, const ag_launch *launch) {
+  const uint32_t argument = (uint32_t)(2 * launch->buffers + launch->sizes - 2);
+  const double each = (double)launch->effort / (double)launch->iterations;
+  int error = 0;
+  for (int64_t before = 0, after = launch->iterations; !error && after; before = launch->iterations - after) {
+    const int64_t fitting = whole((double)slice_effort(kernel) / each);
+    const int64_t most = fitting < launch->longest ? fitting : launch->longest;
+    const int64_t length = most < after ? most : after;
+    after -= length;
+    error = set_argument(kernel, argument, before, &before, sizeof before);
+    if (!error) error = set_argument(kernel, argument + 1, after, &after, sizeof after);
+    if (error) return queue_examine(device, error);
+    error = enqueue_in_pieces(device, kernel, launch, each * (double)length);
+  }
+  return error;
+}
+
 int device_launch(ag_device *device, const ag_launch *launch, const uint64_t *slots,
                   const int64_t *iterations) {
   ag_kernel *kernel = kernel_of(launch);
   if (ag_is_interrupted()) return AG_INTERRUPTED;
   int error = set_arguments(device, kernel, launch, slots, iterations);
   if (error) return queue_examine(device, error);
-  if (launch->fewest && launch->effort > slice_effort(kernel)) return enqueue_in_pieces(device, kernel, launch);
+  if (launch->fewest && (launch->effort > slice_effort(kernel) || launch->iterations > launch->longest))
+    return launch->iterations ? enqueue_by_iterations(device, kernel, launch)
+                              : enqueue_in_pieces(device, kernel, launch, (double)launch->effort);
   const int64_t ticks = launch->effort / (kernel->tick_effort ? kernel->tick_effort : MODEST_TICK);
   return enqueue(device, launch, 0, (size_t)launch->items, ticks);
 }

@@ -150,9 +150,12 @@ class Executable:
         """On a GPU, the shim cuts long work into pieces that each fill every compute unit."""
         items, group, profile = sizes(kernel.items), kernel.group, self._device.profile
         arguments = [word for buffer in kernel.buffers for word in places[buffer]]
-        arguments += map(sizes, kernel.sizes)
+        span, units = kernel.span, profile.compute_units
+        arguments += [*map(sizes, kernel.sizes[:-2]), 0, 0] if span else map(sizes, kernel.sizes)
+        if span:  # a few rows take as long as a row for every compute unit
+            units = min(units, max(items // group, 1))
         fewest = group * profile.compute_units if profile.is_gpu else 0
-        effort = min(sizes(kernel.effort) // profile.compute_units, 2**62)
+        effort = min(sizes(kernel.effort) // units, 2**62)
         if settings().log >= Log.LAUNCHES:
             say(f"plan: {kernel.name}, {items} work-items in groups of {group}")
         head = layout.LAUNCH.words(
@@ -165,5 +168,7 @@ class Executable:
             sizes=len(kernel.sizes),
             effort=effort,
             label=labels.number_of(kernel),
+            iterations=sizes(span.iterations) if span else 0,
+            longest=span.longest if span else 0,
         )
         return [*head, *arguments] if items else []

@@ -17,6 +17,7 @@ from anygpu.compiler.program import Program
 from anygpu.ir.graph import Invalid
 from anygpu.ir.symbolic.sizes import Scope
 from anygpu.kernels.kernel import Kernel, Repeat
+from anygpu.kernels.section import Span
 from anygpu.kernels.work import Buffer
 from anygpu.runtime import cache
 from anygpu.runtime.counters import counters
@@ -27,7 +28,7 @@ from anygpu.runtime.execution.binding import Executable, Slot
 from anygpu.runtime.measuring import tuning
 from anygpu.settings import settings
 
-_CLASSES = (Program, Kernel, Repeat, Buffer, Slot)
+_CLASSES = (Program, Kernel, Repeat, Span, Buffer, Slot)
 
 
 def _stamps(folder: str) -> Iterator[tuple[str, int, int]]:

@@ -326,7 +326,28 @@ def _loops() -> Iterator[Check]:
     def meeting(x: Value) -> Values:
         return loop(3, [x], lambda _, s: ([s[0] - s[0].max(0, keepdims=True) * s[0]], []))[0]
 
+    # In the next two, rows meet. So even at a small size they take a launch for each iteration.
+    def gates(x: Value, weights: Value) -> Values:
+        def iterate(t: Size, state: list[Value]) -> tuple[Values, Values]:
+            turned = state[0].view(state[0].shape, lambda i, j: [x.shape[1] - 1 - i, j])
+            z = matmul(turned, weights).reshape([x.shape[1], 3, x.shape[2]])
+            a, b, c = (item(z.transpose([1, 0, 2]), k) / 32 for k in range(3))
+            return [apply("tanh", a * b + c + item(x, t))], state
+
+        return loop(x.shape[0], [item(x, 0)], iterate)[1]
+
+    def two_gradients(x: Value, weights: Value) -> Values:
+        def iterate(t: Size, state: list[Value]) -> tuple[Values, Values]:
+            a = apply("tanh", state[0] / 32 + item(x, t))
+            a += state[1].view(a.shape, lambda i, j: [x.shape[1] - 1 - i, j]) / 4
+            return [matmul(compose.concat([a, -a * a], 1), weights.transpose([1, 0])), a], [a]
+
+        return [loop(x.shape[0], [item(x, k)] * 2, iterate)[1][0] for k in range(2)]
+
+    yield Check("cell", "gates", gates, _floats((2, 25, 35), (35, 105)), 1e-4)
+    yield Check("cell", "two pipelined loops", two_gradients, _floats((2, 19, 48), (48, 96)), 1e-4)
     yield check("masked cell", 3, 3, 19)
+    yield check("streamed weights", 2, 3, 50)
     yield check("many rows", 9, 301, 45)
     yield check("wide cell", 5, 7, 301)
     yield Check("recurrence", "no product", running, _floats((4, 9, 5)))

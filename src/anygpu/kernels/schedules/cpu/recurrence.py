@@ -28,6 +28,7 @@ from anygpu.kernels.language import (
 )
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.cpu import map as map_family
+from anygpu.kernels.schedules.cpu.recurrent_sums import Sums
 from anygpu.kernels.schedules.cpu.vectors import sweep, vector_width
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.schedules.shared.product import tiled_product
@@ -48,6 +49,11 @@ _WORTH_A_THREAD = 1 << 20  # instructions
 _STACK_BYTES = 512 << 10
 
 
+def keeps(nbytes: int, profile: Profile) -> bool:
+    """Whether a core's cache can hold so many weights, which are read again for every few rows."""
+    return nbytes <= 2 * profile.local_bytes
+
+
 def schedule(work: Recurrence, profile: Profile) -> list[Section]:
     return _Writer(work, profile).write()
 
@@ -62,7 +68,8 @@ class _Chosen(NamedTuple):
 class _Writer:
     def __init__(self, work: Recurrence, profile: Profile) -> None:
         self.work, self.profile = work, profile
-        self.effort = work.effort(1 << 20, 1 << 18) * work.rows * work.iteration.extent
+        each = work.effort(1 << 20, 1 << 18) + sum(x.target.count for x in work.sums)
+        self.effort = each * work.rows * work.iteration.extent
         self.heights = (1,) if same(work.rows, 1) else _HEIGHTS
         self.kernel = RecurrenceBuilder(work, self.heights[0], "private")
         self.packed: dict[int, Buffer] = {}
@@ -83,22 +90,32 @@ class _Writer:
         kernel.hold([*work.active.temporaries, *work.idle.temporaries])
         threads = least(greatest(self.effort // _WORTH_A_THREAD, 1), self.profile.compute_units)
         share = least(ceil_div(work.rows, threads), _MOST_ROWS)
-        items = ceil_div(work.rows, share)
-        first = kernel.define(Axis("first", work.rows), kernel.item(items) * share)
-        end = kernel.define(Axis("end", work.rows + 1), least(first + share, work.rows))
-        with kernel.loop(work.row, first, end):
-            self._for_one_row(work.start)
-        with kernel.loop(work.iteration, 0, work.iteration.extent):
-            for chosen in self._active_rows(first, end):
-                for phase in work.active.phases:
-                    if isinstance(phase, Contraction):
-                        self._contract(phase, chosen)
-                    else:
-                        with self._each_lane(chosen):
-                            self._pointwise(phase)
+        items = tasks = ceil_div(work.rows, share)
+        if work.sums:  # each work-item has totals of its own
+            items = least(tasks, 4 * self.profile.compute_units)
+        sums = Sums(kernel, work.sums, items, self.profile)
+        with kernel.loop(Axis("task", tasks), kernel.item(items), tasks, items) as task:
+            first = kernel.define(Axis("first", work.rows), task * share)
+            end = kernel.define(Axis("end", work.rows + 1), least(first + share, work.rows))
+            with kernel.loop(work.row, first, end):
+                self._for_one_row(work.start)
+            with kernel.loop(work.iteration, 0, work.iteration.extent):
+                for chosen in self._active_rows(first, end):
+                    with sums.collecting(chosen.lanes):
+                        self._run_phases(chosen)
+        sums.add_lines()
         if kernel.reserved_bytes > _STACK_BYTES:
             raise TooLarge
-        return [*sections, checked(kernel.finish("recurrence", items, self.effort // 2))]
+        section = checked(kernel.finish("recurrence", items, self.effort // 2))
+        return [*sections, section, *sums.sections()]
+
+    def _run_phases(self, chosen: _Chosen) -> None:
+        for phase in self.work.active.phases:
+            if isinstance(phase, Contraction):
+                self._contract(phase, chosen)
+            else:
+                with self._each_lane(chosen):
+                    self._pointwise(phase)
 
     def _active_rows(self, first: Size, end: Size) -> Iterator[_Chosen]:
         """A tile's height of them at a time. The masked rows are dealt with on the way."""

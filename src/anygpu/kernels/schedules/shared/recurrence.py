@@ -53,6 +53,19 @@ class Body:
 
 
 @dataclass(frozen=True)
+class Sum:
+    """Fill `target` [m, n] with `first`, plus `left[m] * right[n]` of each active row of each
+    iteration. The phases store those two as [iteration, row, m or n], for this sum alone."""
+
+    m: Axis
+    n: Axis
+    left: Buffer
+    right: Buffer
+    first: Element
+    target: Buffer
+
+
+@dataclass(frozen=True)
 class Recurrence:
     """For each row: `start` fills the state; then each iteration runs `active`, or `idle` where
     the flag is false. Offsets are over the axis "row", and the phases' own axes stay within it."""
@@ -63,6 +76,7 @@ class Recurrence:
     active: Body
     flag: Element | None = None
     idle: Body = Body((), ())
+    sums: tuple[Sum, ...] = ()
 
     @property
     def row(self) -> Axis:
@@ -108,6 +122,8 @@ class RecurrenceBuilder(Builder):
         self._work, self._space, self.lane = work, space, Axis("lane", lanes)
         self.held: dict[Buffer, Pointer] = {}
         self.reserved_bytes = 0
+        # Stacks of which only some lines exist: where lane 0 goes, and the pitch.
+        self.diverted: dict[Buffer, tuple[Pointer, int]] = {}
 
     def reserve(self, name: str, element: Type, length: Size) -> Pointer:
         self.reserved_bytes += -(-int(length) * element.itemsize // 64) * 64
@@ -120,11 +136,15 @@ class RecurrenceBuilder(Builder):
 
     def streams(self, buffer: Buffer) -> bool:
         stores = (x for phase in self._work.active.phases for x in getattr(phase, "stores", ()))
-        stacks = {x.buffer for x in stores} - {*self.held, *self._work.state}
+        stacks = {x.buffer for x in stores} - {*self.held, *self.diverted, *self._work.state}
         return buffer in stacks and sum(hint(x.nbytes) for x in stacks) > CACHE_BYTES
 
     def address(self, buffer: Buffer, offset: Size, written: bool = False) -> tuple[Pointer, Size]:
         work = self._work
+        if buffer in self.diverted:
+            lines, pitch = self.diverted[buffer]
+            each = buffer.count // work.iteration.extent // work.rows
+            return lines, self.lane.expr() * pitch + offset % each
         if buffer not in self.held and buffer not in work.state:
             return super().address(buffer, offset, written)
         each, row = work.width(buffer), 0 if same(work.rows, 1) else work.row.expr()
