@@ -79,7 +79,7 @@ def _cost(cell: Cell, layout: _Layout, profile: Profile) -> float:
     total *= max(in_waves, min(_FULL_UNIT, profile.group_size) / each) / layout.group
     if tiling.depth < 16:  # its barriers and fetches weigh more
         total *= 1.15
-    itemsize = 2 if tiling.arithmetic.loads_halves else work.a.dtype.itemsize
+    itemsize = work.b.dtype.itemsize // tiling.arithmetic.per_register[1]
     if run * itemsize < _SECTOR:
         total *= 1.5
     if k % (4 * layout.teams) and not k % 4:  # the parts of k would cut through vectors
