@@ -53,7 +53,8 @@ def variants(name):
     if name == "matrix":
         without_emulation()
         units = [replace(PROFILES["sm86"], matrix=unit) for unit in get_args(MatrixUnit)]
-        return [(x, ["contraction: float16", "transposed bfloat16"]) for x in units[1:]]
+        products = [(x, ["contraction: float16", "transposed bfloat16"]) for x in units[1:]]
+        return [*products, (replace(PROFILES["sm86"], tf32=True), ["attention"])]
     if name == "tiles":
         forced = (replace(PROFILES["gfx803"], choices=Always(choice=x)) for x in LARGE_TILES)
         return [(x, ["contraction: ragged", "in vectors", "transposed vectors"]) for x in forced]

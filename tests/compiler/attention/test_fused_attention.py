@@ -171,6 +171,31 @@ def test_the_kernels_give_the_same(device_as, profile, name, symbolic):
     assert_close(actual, layer, arrays, layer.dtype)
 
 
+@pytest.mark.parametrize(
+    ("unit", "layer"),
+    [
+        ("mma80", Layer(37, 45, 8, 8, 1, 2, dtype=FLOAT16)),
+        *(
+            pytest.param(*x, marks=pytest.mark.slow)
+            for x in (
+                ("mma80", Layer(37, 70, 36, 5, padded=True, bias="hqk")),
+                ("wmma11", Layer(37, 70, 16, 20, padded=True, dtype=BFLOAT16)),
+                ("wmma12", Layer(64, 64, 7, 16, dropout=True, dtype=FLOAT16)),
+                ("dpas8", Layer(37, 70, 16, 40, bias="hqk", dtype=FLOAT16)),
+                ("dpas16", Layer(37, 70, 72, 9, dtype=BFLOAT16)),
+            )
+        ),
+    ],
+)
+def test_matrix_units_give_the_same(device_as, unit, layer):
+    device, arrays = device_as("sm86"), layer.arrays()
+    device.profile = replace(device.profile, matrix=unit, tf32=layer.dtype == FLOAT32)
+    kernels = compile_graph(graph_of(layer, arrays), device.profile).kernels
+    assert sum(x.name.startswith("attention") and unit in x.source for x in kernels) >= 3
+    rounded = FLOAT16 if layer.dtype == FLOAT32 else layer.dtype  # TF32 has as many bits
+    assert_close(computed(device, layer, *arrays), layer, arrays, rounded)
+
+
 @pytest.mark.parametrize("profile", ["cpu8", "gfx803"])
 def test_bad_scores_spoil_their_own_rows_and_hidden_tiles_are_not_read(device_as, profile):
     layer = Layer(40, 200, bias="qk", batch=1, heads=1)
@@ -275,6 +300,10 @@ def _program(layer, profile):
     arrays = replace(layer, queries=2, keys=2).arrays()
     for k, length in enumerate([layer.queries, layer.keys, layer.keys, layer.queries]):
         arrays[k] = np.broadcast_to(arrays[k][:, :1], (layer.batch, length, *arrays[k].shape[2:]))
+    sides = zip("qk", (layer.queries, layer.keys), strict=True)
+    square = [length if name in layer.bias else 1 for name, length in sides]
+    arrays[4] = np.broadcast_to(arrays[4][..., :1, :1], [*arrays[4].shape[:2], *square])
+    arrays[5] = np.ones((layer.batch, 1, 1, layer.keys), bool)
     return compile_graph(graph_of(layer, arrays), PROFILES[profile])
 
 

@@ -22,11 +22,11 @@ from anygpu.ir.compose import full
 from anygpu.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64
 from anygpu.ir.graph import Graph, Node, Op, ReduceNode, ResultNode, ViewNode, in_order
 from anygpu.ir.symbolic.positions import axes, ravel
-from anygpu.ir.symbolic.sizes import Shape, Size, ceil_div, product, same
+from anygpu.ir.symbolic.sizes import Shape, Size, ceil_div, hint, product, same
 from anygpu.ir.value import Value
 from anygpu.kernels.profile import Profile
 
-_MOST_VALUES = 2  # in one pass; each needs registers for its totals
+_MOST_VALUES = 2  # in one pass
 _MOST_OPERANDS = 32
 _MOST_STORED = 2
 
@@ -59,7 +59,7 @@ def fuse_attention(graph: Graph, profile: Profile) -> Graph:
     replacements: dict[Node, Node] = {}
     for rewrite in rewrites:
         with contextlib.suppress(Unsuited):
-            replacements |= rewrite.finished(levels)
+            replacements |= rewrite.finished(levels, profile)
     return substituted(graph, replacements) or graph
 
 
@@ -82,14 +82,16 @@ class _Rewrite:
         for node in stored:
             origins.call(node.origin, self._bias_gradient, node)
 
-    def finished(self, levels: dict[Node, int]) -> dict[Node, Node]:
+    def finished(self, levels: dict[Node, int], profile: Profile) -> dict[Node, Node]:
         groups: dict[tuple[int, bool], list[_Product]] = defaultdict(list)
         for x in self.pending:
             groups[levels[x.node], x.turned].append(x)
         for group in groups.values():
-            for start in range(0, len(group), _MOST_VALUES):
-                origin = group[start].node.origin
-                origins.call(origin, self._backward, group[start : start + _MOST_VALUES])
+            # A GPU's work-item keeps a total for about each fourth channel of a pass.
+            channels = sum(hint(x.values.shape[2]) for x in group)
+            count = 1 if profile.is_gpu and channels > profile.registers else _MOST_VALUES
+            for start in range(0, len(group), count):
+                origins.call(group[start].node.origin, self._backward, group[start : start + count])
         return self._new
 
     def _as_product(self, node: Node) -> _Product | None:

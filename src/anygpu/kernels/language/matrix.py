@@ -330,14 +330,14 @@ class MatrixFragment:
             block = self._blocks[i][j]
             block.set(core.multiply_add(left[i], right[j], block))
 
-    def scale_rows(self, factor: Callable[[int], Value]) -> None:
-        """`factor` takes one of the lane's own rows."""
+    def change_rows(self, change: Callable[[Value, Value], Value], by: Value) -> None:
+        """Each total becomes `change(total, its row's lane of by)`."""
         shape = self.tile.instruction.shape
         for i, blocks in enumerate(self._blocks):
             own = range(i * shape.own_rows, (i + 1) * shape.own_rows)
-            factors = vector([factor(row) for row in own for _ in range(shape.own_columns)])
+            factors = vector([by.lane(row) for row in own for _ in range(shape.own_columns)])
             for block in blocks:
-                block.set(block * factors)
+                block.set(change(block, factors))
 
     def by_rows(self) -> Fragment:
         """A copy of the lane's totals, in the shape `tile.own`."""

@@ -12,12 +12,12 @@ from anygpu.kernels.schedules.cpu import rows as cpu_rows
 from anygpu.kernels.schedules.cpu import scan as cpu_scan
 from anygpu.kernels.schedules.cpu import scatter as cpu_scatter
 from anygpu.kernels.schedules.cpu import sort as cpu_sort
-from anygpu.kernels.schedules.gpu import attention as gpu_attention
 from anygpu.kernels.schedules.gpu import map as gpu_map
 from anygpu.kernels.schedules.gpu import rows as gpu_rows
 from anygpu.kernels.schedules.gpu import scan as gpu_scan
 from anygpu.kernels.schedules.gpu import scatter as gpu_scatter
 from anygpu.kernels.schedules.gpu import sort as gpu_sort
+from anygpu.kernels.schedules.gpu.attention import schedule as gpu_attention
 from anygpu.kernels.schedules.shared.attention import Pass
 from anygpu.kernels.schedules.shared.rows import Rows
 from anygpu.kernels.section import Section

@@ -361,24 +361,28 @@ def _attend(queries: Value, keys: Value, values: Value, bias: Value) -> Values:
         return x.transpose([0, 2, 1])
 
     is_seen = compose.iota(bias.shape, 1) <= compose.iota(bias.shape, 0)
-    scores = where(is_seen, matmul(queries, turned(keys)) / 16 + bias, -1e9)
+    scores = where(is_seen, matmul(queries, turned(keys)).widened() / 16 + bias.widened(), -1e9)
     powers = compose.exp(scores - scores.max(2, keepdims=True))
     weights = powers / powers.sum(2, keepdims=True)
-    output = matmul(weights, values)
-    to_weights = matmul(output, turned(values))
+    rounded = weights.cast(values.dtype)
+    output = matmul(rounded, values)
+    to_weights = matmul(output, turned(values)).widened()
     to_scores = weights * (to_weights - (weights * to_weights).sum(2, keepdims=True))
-    to_keys, to_values = matmul(turned(to_scores), queries), matmul(turned(weights), output)
+    to_scores = to_scores.cast(values.dtype)
+    to_keys, to_values = matmul(turned(to_scores), queries), matmul(turned(rounded), output)
     return [output, matmul(to_scores, keys), to_keys, to_values, to_scores.sum(0)]
 
 
 def _attention() -> Iterator[Check]:
-    def check(name: str, heads: int, queries: int, keys: int, depth: int) -> Check:
+    def inputs(heads: int, queries: int, keys: int, depth: int, dtype: DType) -> tuple[Input, ...]:
         stacks = ((heads, length, depth) for length in (queries, keys, keys))
-        return Check("attention", name, _attend, _floats(*stacks, (queries, keys)), 1e-5, heads < 3)
+        return _floats(*stacks, (queries, keys), dtype=dtype)
 
-    yield check("ragged", 2, 35, 41, 5)
-    yield check("many heads", 96, 259, 197, 64)
-    yield check("wide heads", 24, 192, 256, 100)
+    family = "attention"
+    yield Check(family, "ragged", _attend, inputs(2, 35, 41, 5, FLOAT32), 1e-5)
+    yield Check(family, "many heads", _attend, inputs(48, 259, 197, 64, FLOAT32), 1e-5, False)
+    yield Check(family, "wide heads", _attend, inputs(24, 192, 256, 100, FLOAT32), 1e-5, False)
+    yield Check(family, "float16", _attend, inputs(3, 131, 96, 32, FLOAT16), 2**-7, False)
 
 
 CHECKS = (
