@@ -55,7 +55,7 @@ def test_a_large_product_meets_the_aims_and_a_planted_spill_shows(target):
     card = estimate.CARDS[target]
     assert 1 < found.seconds / (4096**3 / (card.lanes * card.hertz)) < 2.5
 
-    (kernel,) = program(lambda x: x + 1, (1 << 20,)).kernels
+    (kernel,) = program(lambda x: x + 1, (1_000_001,)).kernels  # too odd for vectors
     hoard = "float kept[2000]; for (int k = 0; k < 2000; k++) kept[k] = b0[k];\n"
     source = kernel.source.replace("const float v1 = b0[", f"{hoard}const float v1 = kept[")
     assert offline.report(kernel, target).spills == 0
