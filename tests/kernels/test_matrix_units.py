@@ -78,24 +78,29 @@ def test_a_driver_that_allows_only_small_groups_is_served(device, unit, group):
     assert_same(computed(having(device, unit, group_size=group), compose.matmul, a, b), [a @ b])
 
 
-def test_a_symbolic_product_serves_other_sizes(device):
+@pytest.mark.parametrize(
+    ("sizes", "least"), [((35, 40, 48), 3), pytest.param((35, 21, 37), 6, marks=slow)]
+)
+def test_a_symbolic_product_serves_other_sizes(device, sizes, least):
+    """Vectors only serve the sizes that keep them aligned."""
     device, scope, served = having(device, "mma80"), Scope(), 0
 
     def operands(change):
-        sizes = (35 + change, 21 + change, 37 + change)
-        return whole(*sizes[:2], dtype=FLOAT16), whole(*sizes[1:], dtype=FLOAT16)
+        m, k, n = (size + change for size in sizes)
+        return whole(m, k, dtype=FLOAT16), whole(k, n, dtype=FLOAT16)
 
     graph = graph_of(compose.matmul, operands(0), scope)
     executable = standalone.build(device, graph, scope)
-    assert executable.program.kernels[0].sections[0].on_matrix_unit
-    for change in (0, 1, 11, 12, 90, -10):
+    (kernel,) = executable.program.kernels
+    assert kernel.sections[0].on_matrix_unit and ("ushort8" in kernel.source) == (least == 3)
+    for change in (0, 1, 12, 24, 88, -16):
         (a, b), symbols = operands(change), [x.example + change for x in scope.symbols]
         if executable.sizes(symbols):
             with standalone.loaded(device, graph, executable, symbols, [a, b]) as ready:
                 ready.launch()
                 assert_same(ready.results(), [a @ b])
             served += 1
-    assert served >= 5
+    assert served >= least
 
 
 def masked(filler):

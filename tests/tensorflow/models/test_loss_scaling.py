@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import copy
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from anygpu.compiler.program import compile_graph
+from anygpu.kernels.profile import PROFILES
+from anygpu.runtime.execution import preparing
 from anygpu.tensorflow.graph import rewrite
 from anygpu.tensorflow.subgraphs.placement import CLUSTER_OP
 
@@ -88,6 +93,58 @@ def test_a_step_is_one_cluster_and_skips_what_the_cpu_skips(graphs, layers, opti
     assert {0.5, 1, 2} == set(np.divide(scales[1:14], scales[:13]))
     (graph,) = graphs
     assert_one_cluster_that_the_host_does_not_read(graph)
+
+
+def residual_network(policy):
+    """It has windows of odd and of whole vectors, a stride, and a width that is no power of two."""
+    layers, images = keras.layers, keras.Input([12, 12, 3])
+
+    def block(x, *shape, **options):
+        x = layers.Conv2D(*shape, padding="same", dtype=policy, **options)(x)
+        return layers.ReLU(dtype=policy)(layers.BatchNormalization(dtype=policy)(x))
+
+    x = block(images, 24, 3, strides=2)
+    x = layers.Add(dtype=policy)([x, block(block(x, 16, 1), 24, 3)])
+    x = layers.GlobalAveragePooling2D(dtype=policy)(x)
+    return keras.Model(images, layers.Dense(4, dtype=policy)(x))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("profile", "policy"),
+    [
+        *(
+            (x, "float16")
+            for x in ("sm75", "sm86", "gfx803", "gfx1030", "gfx1100", "gfx1201", "dg2")
+        ),
+        ("sm86", "bfloat16"),
+    ],
+)
+def test_losses_are_the_cpus_on_each_matrix_unit(plugin, graphs, monkeypatch, profile, policy):
+    with tf.device("/GPU:1"):
+        tf.zeros(2) + 1  # opens it
+    device, programs = copy.copy(plugin.devices[1]), []
+    device.profile = PROFILES[profile]
+    monkeypatch.setitem(plugin.devices, 1, device)
+    monkeypatch.setattr(
+        preparing, "compile_graph", lambda *x: programs.append(compile_graph(*x)) or programs[-1]
+    )
+    images = np.random.default_rng(1).standard_normal((16, 12, 12, 3), np.float32)
+
+    def losses(name):
+        with tf.device(name):
+            keras.utils.set_random_seed(0)
+            model = residual_network(f"mixed_{policy}")
+            model.compile(keras.optimizers.SGD(0.1), "mse")
+            return [model.train_on_batch(images, Y, return_dict=True)["loss"] for _ in range(6)]
+
+    expected = losses("/CPU:0")
+    np.testing.assert_allclose(losses("/GPU:1"), expected, 2**-9 if policy == "float16" else 2**-6)
+    assert expected[-1] < 0.9 * expected[0]
+    assert_one_cluster_that_the_host_does_not_read(graphs[-1])
+    sections = [x for program in programs for kernel in program.kernels for x in kernel.sections]
+    units = {x.on_matrix_unit for x in sections if x.multiply_adds}
+    assert units == {device.profile.matrix is not None}
 
 
 @slow

@@ -26,7 +26,7 @@ from anygpu.kernels.language import (
     register_type,
 )
 from anygpu.kernels.schedules.gpu.columns import Grid
-from anygpu.kernels.schedules.gpu.packed import WIDTH, Packed, packs
+from anygpu.kernels.schedules.gpu.packed import WIDTH, Packed, packs, packs_if_guarded
 from anygpu.kernels.schedules.shared.columns import RunningSums
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.work import Contraction, Load, PartialSums, Sample, effort, elements_of
@@ -63,10 +63,16 @@ class Epilogue:
     def __call__(self, totals: Fragment) -> None:
         if self.partials and self.work.sample:
             self._with_sums(totals, self.work.sample, self.partials)
-        elif packs(self.work.n, self.work.stores, width=totals.tile.type.width):
+        elif self._packs(totals.tile.type.width):
             self._in_vectors(totals)
         else:
             self._singly(totals)
+
+    def _packs(self, width: int) -> bool:
+        """Single halves would be slow enough to make a second program worth its build."""
+        stores = self.work.stores
+        test = packs_if_guarded if any(x.buffer.dtype in HALVES for x in stores) else packs
+        return test(self.work.n, stores, width=width)
 
     @contextmanager
     def _each_band(self, totals: Fragment, height: int) -> Iterator[Size]:

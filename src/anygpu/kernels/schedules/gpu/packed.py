@@ -52,6 +52,14 @@ def packs(
     return _conditions(axis, stores, roots, renamed or {}, width) == []
 
 
+def packs_if_guarded(axis: Axis, stores: Sequence[Store], *roots: Element, width: int) -> bool:
+    """As `packs`, but an unproved alignment is guarded, unless that size keeps changing."""
+    unproved = _conditions(axis, stores, roots, {}, width)
+    if unproved is None or any(map(changes_between_calls, unproved)):
+        return False
+    return all(size % width == 0 for size in unproved)
+
+
 def _conditions(
     axis: Axis,
     stores: Sequence[Store],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,8 +23,8 @@ from anygpu.kernels.language import (
     vector,
 )
 from anygpu.kernels.language.matrix import as_tf32, as_words, from_words, run_width
-from anygpu.kernels.schedules.gpu.packed import Packed, packs
-from anygpu.kernels.schedules.gpu.tilings import Tiling, inner_axis
+from anygpu.kernels.schedules.gpu.packed import WIDTH, Packed, packs
+from anygpu.kernels.schedules.gpu.tilings import Tiling, halves_per_load, inner_axis
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.schedules.shared.halves import bits_of, common_half
 from anygpu.kernels.work import Element
@@ -70,8 +71,10 @@ class Slab:
         assert element is not None
         self.element, self.along_k = element, operand.is_along_k
         inner, room = (operand.k, tiling.depth) if self.along_k else (operand.axis, operand.span)
-        widths = (x for x in ((4,) if self.half is None else (8, 4, 2)) if room % x == 0)
-        self.width = next((x for x in widths if packs(inner, (), element, width=x)), 1)
+        if self.half is None:
+            self.width = WIDTH if packs(inner, (), element) else 1
+        else:
+            self.width = math.gcd(halves_per_load(element, inner), room)
         # A patch of single halves is half a word, so that neighbouring lanes load neighbours.
         deep = self.width if self.along_k else min(pack, self.width)
         if self.along_k:

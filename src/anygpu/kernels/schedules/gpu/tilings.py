@@ -12,7 +12,7 @@ from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, greatest, hint
 from anygpu.kernels.language import UINT, Type, register_type
 from anygpu.kernels.language.matrix import STEP, Instruction, MatrixTile, Panel, instruction_for
 from anygpu.kernels.profile import Profile
-from anygpu.kernels.schedules.gpu.packed import packs
+from anygpu.kernels.schedules.gpu.packed import packs, packs_if_guarded
 from anygpu.kernels.schedules.shared.halves import common_half
 from anygpu.kernels.work import Contraction, Element, is_affine, roughly_within, runs_along
 
@@ -34,6 +34,12 @@ def inner_axis(operand: Element, axis: Axis, k: Axis) -> Axis:
     return k if runs_along(operand, k) > runs_along(operand, axis) else axis
 
 
+def halves_per_load(operand: Element, inner: Axis) -> int:
+    if packs_if_guarded(inner, (), operand, width=8):
+        return 8
+    return next((x for x in (4, 2) if packs(inner, (), operand, width=x)), 1)
+
+
 class Arithmetic(NamedTuple):
     dtype: DType  # of the operands in local memory
     instruction: Instruction | None = None
@@ -45,7 +51,7 @@ class Arithmetic(NamedTuple):
         every work-item that reads it, and not just once."""
         half = common_half(work.a, work.b)
         a, b = (
-            1 + (half is not None and packs(inner_axis(x, axis, work.k), (), x, width=2))
+            1 + (half is not None and halves_per_load(x, inner_axis(x, axis, work.k)) > 1)
             for x, axis in ((work.a, work.m), (work.b, work.n))
         )
         if instruction := instruction_for(profile, work.a.dtype if half is None else half):
@@ -302,16 +308,18 @@ def _cost(sizes: _Sizes, tiling: Tiling, parts: int, units: int) -> float:
     multiplying, reading = 1.0, 0.3 * (1 / tiling.tall + 1 / tiling.wide)  # from local memory
     fetching = 8 * (1 / tiling.rows + 1 / tiling.columns)
     waiting = 0.4 / each**2  # at barriers, while no other group has the unit
+    storing = float(_PER_RESULT)
     if tile := tiling.matrix:
         left, right = tile.left.operand.registers, tile.right.operand.registers
         multiply_adds = tile.instruction.totals.width * tile.instruction.depth
         multiplying = 1 / _MATRIX_SPEED
         reading = 1.2 * (left / tiling.wide + right / tiling.tall) / multiply_adds
+        storing *= 0.75 + 1 / tile.own.type.width
         waiting *= 256 / tiling.group / _MATRIX_SPEED
     lines = -(-length // tiling.depth) * tiling.depth
     lines_cost = lines * (multiplying + reading + fetching + waiting)
     adding = _PER_LAUNCH + _PER_PARTIAL * parts * results / units
-    return each * tiling.rows * tiling.columns * (lines_cost + _PER_RESULT) + adding * (parts > 1)
+    return each * tiling.rows * tiling.columns * (lines_cost + storing) + adding * (parts > 1)
 
 
 def every(work: Contraction, profile: Profile) -> Iterator[Tiling]:
