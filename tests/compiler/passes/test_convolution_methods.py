@@ -12,11 +12,12 @@ from anygpu.compiler.program import optimize
 from anygpu.ir import compose, evaluate, saved
 from anygpu.ir.dtypes import FLOAT16, FLOAT32
 from anygpu.ir.graph import Graph, Op
-from anygpu.ir.library import winograd
+from anygpu.ir.library import convolution, winograd
 from anygpu.ir.library.convolution import Geometry
 from anygpu.ir.loops import loop
 from anygpu.ir.symbolic.sizes import Scope
 from anygpu.kernels.profile import PROFILES, cpu_profile
+from anygpu.runtime.execution import standalone
 
 
 def by_taps(x, filters, dy, geometry):
@@ -107,3 +108,35 @@ def test_the_method_follows_the_card(profile, dtype, size, channels, transforms)
     graph = Graph(tuple(x.node for x in inputs), tuple(x.node for x in results))
     nodes = optimize(graph, PROFILES.get(profile) or cpu_profile(2, 16)).nodes()
     assert sum(x.op is Op.MIX for x in nodes) == 8 * transforms  # the gradients share one
+
+
+@pytest.mark.parametrize("splits", [False, True])
+@pytest.mark.parametrize(
+    ("window", "strides", "dilations", "before"),
+    [
+        ((3, 3), (2, 2), (1, 1), (0, 1)),
+        ((5, 4), (3, 3), (1, 1), (4, 0)),
+        ((1, 7), (2, 2), (1, 1), (0, 3)),
+        ((2, 3), (3, 1), (1, 2), (1, 2)),
+        ((3, 2), (2, 2), (2, 3), (2, 0)),
+    ],
+)
+def test_the_phases_of_a_stride(window, strides, dilations, before, splits, monkeypatch):
+    if splits:
+        monkeypatch.setattr(convolution, "_FEWEST_COLUMNS", 0)
+        monkeypatch.setattr(convolution, "_WORTH_A_LAUNCH", 0)
+    geometry = Geometry((9, 8), (4, 3), window, strides, dilations, before)
+    arrays = arrays_for(geometry, 3, 2)
+    graph = graph_of(all_three(convolution.DIRECT, geometry), arrays)
+    assert_close(evaluate.run(graph, arrays), by_taps(*arrays, geometry))
+
+
+@pytest.mark.parametrize("profile", ["cpu16", "gfx803"])
+def test_a_transposed_convolution_multiplies_no_zeros(device_as, profile):
+    geometry = Geometry((32, 32), (16, 16), (3, 3), (2, 2), (1, 1), (0, 0))
+    x, filters, dy = arrays_for(geometry, 96, 128)
+    graph = graph_of(lambda *given: convolution.input_gradient(*given, geometry), [dy, filters])
+    products = [node for node in graph.nodes() if node.op is Op.CONTRACT]
+    assert sum(node.size * node.operands[0].shape[2] for node in products) == dy.size * 9 * 96
+    actual = standalone.run(device_as(profile), graph, [dy, filters])
+    assert_close(actual, by_taps(x, filters, dy, geometry)[1:2])

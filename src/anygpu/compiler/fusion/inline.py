@@ -19,7 +19,7 @@ from anygpu.ir.graph import (
 )
 from anygpu.ir.loops import LoopNode
 from anygpu.ir.symbolic.positions import at, ravel, unravel
-from anygpu.ir.symbolic.sizes import Expr, Size, as_factor, product
+from anygpu.ir.symbolic.sizes import Expr, Size, as_factor, never_negative, product
 from anygpu.kernels.work import (
     Apply,
     Bitcast,
@@ -63,6 +63,8 @@ class Inliner:
         self._memory, self._prefix = memory, prefix
         self._elements: dict[tuple[Node, str], Element] = {}
         self._lookups = 0
+        self._indexing: dict[tuple[object, ...], Element] = {}
+        self._is_indexing: set[Element] = set()
 
     def provide(self, node: Node, offset: Size, element: Element) -> None:
         """Later members of the group use this element, not the node's memory."""
@@ -77,8 +79,20 @@ class Inliner:
             if node in self._memory.buffers:
                 self._elements[key] = load(*self._memory.place(node, offset))
             else:
-                self._elements[key] = self.compute(node, offset)
+                self._elements[key] = self._shared(_decided(self.compute(node, offset)))
         return self._elements[key]
+
+    def _shared(self, element: Element) -> Element:
+        """Neighbouring reads of a padded tensor test the same positions. Each is tested once."""
+        if element.kind in ("load", "total") or not self._is_indexing.issuperset(element.operands):
+            return element
+        own = element.function if isinstance(element, Apply) else str(element.offset)
+        own = repr(element.number) if isinstance(element, Constant) else own
+        found = self._indexing.setdefault(
+            (element.kind, element.dtype, element.operands, own), element
+        )
+        self._is_indexing.add(found)
+        return found
 
     def compute(self, node: Node, offset: Size) -> Element:
         match node:
@@ -111,6 +125,30 @@ class Inliner:
         return self.read(
             source, ravel((*coordinates[:axis], lookup, *coordinates[end:]), source.shape)
         )
+
+
+def _size_of(element: Element) -> Size | None:
+    if isinstance(element, Constant) and element.dtype == INT64:
+        return int(element.number)
+    return element.offset if isinstance(element, Position) else None
+
+
+def _decided(element: Element) -> Element:
+    """Without a test of positions that always passes."""
+    match element:
+        case Apply(function="less" | "less_equal", operands=(a, b)):
+            low, high, gap = _size_of(a), _size_of(b), int(element.function == "less")
+            if low is not None and high is not None and never_negative(high - low - gap):
+                return Constant(BOOL, number=True)
+        case Apply(function="and", operands=(a, b)) if element.dtype == BOOL:
+            return b if _is_true(a) else a if _is_true(b) else element
+        case Apply(function="select", operands=(condition, chosen, _)) if _is_true(condition):
+            return chosen
+    return element
+
+
+def _is_true(element: Element) -> bool:
+    return isinstance(element, Constant) and bool(element.number)
 
 
 def _position(value: Size) -> Element:

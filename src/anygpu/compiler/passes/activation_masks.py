@@ -11,7 +11,7 @@ from anygpu.compiler.fusion.stages import LIGHT
 from anygpu.ir.graph import DEVIATIONS, Graph, Node, Op, ReduceNode, function_of
 from anygpu.ir.symbolic.sizes import hint
 
-_MOST_NODES = 12
+_MOST_NODES = 24
 
 
 def recompute_masks(graph: Graph) -> Graph:
@@ -29,7 +29,8 @@ def recompute_masks(graph: Graph) -> Graph:
 
 
 def _copied(root: Node, normalised: set[Node]) -> Node | None:
-    """A copy of light arithmetic on one normalised tensor and broadcast vectors."""
+    """A copy of light arithmetic on broadcast vectors and a normalised tensor, or the two that
+    a residual block adds."""
     sources, budget = set[Node](), iter(range(_MOST_NODES))
 
     def copy(node: Node) -> Node | None:
@@ -46,7 +47,7 @@ def _copied(root: Node, normalised: set[Node]) -> Node | None:
         return replace(node, operands=operands) if len(operands) == len(node.operands) else None
 
     found = copy(root)
-    return found if len(sources) == 1 else None
+    return found if 0 < len(sources) <= 2 else None
 
 
 def _is_vector(source: Node, view: Node) -> bool:

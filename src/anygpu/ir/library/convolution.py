@@ -9,17 +9,21 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from anygpu.ir.compose import dilated, matmul, narrow, pad
+from anygpu.ir.compose import dilated, from_position, matmul, narrow, pad, where
+from anygpu.ir.dtypes import INT64
 from anygpu.ir.graph import ConvolveNode, Node
-from anygpu.ir.symbolic.sizes import Shape, Size, ceil_div, hint, product, same
+from anygpu.ir.symbolic.sizes import Shape, Size, ceil_div, greatest, hint, least, product, same
 from anygpu.ir.value import Value
 
 _MOST_TAPS = 49  # of a depthwise window that is written out
+_FEWEST_COLUMNS = 32  # that fill a product's tile
+_WORTH_A_LAUNCH = 1 << 23  # multiply-adds
 
 
 @dataclass(frozen=True)
@@ -123,32 +127,67 @@ def filter_gradient(x: Value, dy: Value, geometry: Geometry) -> Value:
     return terms.sum(range(kept, rank + 1)).sum(range(kept)).reshape(shape).cast(x.dtype)
 
 
+class _Phases(NamedTuple):
+    """Those of one axis that share a product."""
+
+    first: int
+    number: int
+    taps: int  # of each, the zeros that fill them up included
+
+
+def _phase_groups(dy: Value, filters: Value, geometry: Geometry) -> list[list[_Phases]]:
+    """For each axis. Where the stride does not divide the window, the later phases have a tap
+    less. They get a product of their own, while that leaves it wide and large enough."""
+    axes = [(int(k), s) for k, s in zip(filters.shape, geometry.strides, strict=False)]
+    found = [[_Phases(0, min(k, stride), -(-k // stride))] for k, stride in axes]
+    columns = hint(filters.shape[-2]) * math.prod(x.number for (x,) in found)
+    volume = hint(dy.size) * columns * math.prod(x.taps for (x,) in found)
+    for axis, (k, stride) in enumerate(axes):
+        (whole,), full = found[axis], k % stride
+        if k > stride and full:
+            columns = columns // stride * min(full, stride - full)
+            saved = volume * (stride - full) // (stride * whole.taps)
+            if columns < _FEWEST_COLUMNS or saved < _WORTH_A_LAUNCH:
+                break
+            found[axis] = [
+                whole._replace(number=full),
+                _Phases(full, stride - full, whole.taps - 1),
+            ]
+            volume = (volume - saved) // 2
+    return found
+
+
+def _turned(filters: Value, phases: Sequence[_Phases], geometry: Geometry) -> Value:
+    """The flipped filters of these phases, side by side."""
+    rank, groups, each = geometry.rank, geometry.groups, filters.shape[-2]
+    share, axes = filters.shape[-1] // groups, list(zip(phases, geometry.strides, strict=True))
+    reaches = ((x.taps - 1) * stride + x.first + x.number for x, stride in axes)
+    widths = [(0, max(n - int(k), 0)) for n, k in zip(reaches, filters.shape, strict=False)]
+    taps, numbers = [x.taps for x in phases], [x.number for x in phases]
+
+    def source(*at: Size) -> list[Size]:
+        tap, (output, group), phase = at[:rank], at[rank : rank + 2], at[rank + 2 : -1]
+        places = (
+            (x.taps - 1 - i) * stride + x.first + r
+            for (x, stride), i, r in zip(axes, tap, phase, strict=True)
+        )
+        return [*places, at[-1], group * share + output]
+
+    padded = pad(filters, [*widths, (0, 0), (0, 0)])
+    turned = padded.view([*taps, share, groups, *numbers, each], source)
+    return turned.reshape([*taps, share, groups * product(numbers) * each])
+
+
 def input_gradient(dy: Value, filters: Value, geometry: Geometry) -> Value:
-    """A convolution of `dy` with stride 1. With a stride s, each of the s phases of the input meets
+    """Convolutions of `dy` with stride 1. With a stride s, each of the s phases of the input meets
     its own taps, and the phases are more filters."""
     rank, batch, each = geometry.rank, dy.shape[0], filters.shape[-2]
     strides, dilations, groups = geometry.strides, list(geometry.dilations), geometry.groups
     for axis, stride in enumerate(strides):
         if stride > 1:
             filters, dilations[axis] = dilated(filters, axis, dilations[axis]), 1
-    window = [int(size) for size in filters.shape[:rank]]
-    taps = tuple(-(-k // stride) for k, stride in zip(window, strides, strict=True))
-    phases = list(map(min, window, strides))
-    widths = [(0, j * p - k) for j, p, k in zip(taps, phases, window, strict=True)]
-    share = filters.shape[-1] // groups
-
-    def source(*at: Size) -> list[Size]:
-        tap, (output, group), phase = at[:rank], at[rank : rank + 2], at[rank + 2 : -1]
-        places = (
-            (j - 1 - i) * stride + r
-            for i, j, stride, r in zip(tap, taps, strides, phase, strict=True)
-        )
-        return [*places, at[-1], group * share + output]
-
-    turned = pad(filters, [*widths, (0, 0), (0, 0)]).view(
-        [*taps, share, groups, *phases, each], source
-    )
-    turned = turned.reshape([*taps, share, groups * product(phases) * each])
+    grouped = _phase_groups(dy, filters, geometry)
+    taps = tuple(listed[0].taps for listed in grouped)
     first = [shift // stride for shift, stride in zip(geometry.before, strides, strict=True)]
     ends = (
         ceil_div(n + shift, stride)
@@ -157,18 +196,40 @@ def input_gradient(dy: Value, filters: Value, geometry: Geometry) -> Value:
     coarse = tuple(end - start for end, start in zip(ends, first, strict=True))
     before = tuple((j - 1) * d - start for j, d, start in zip(taps, dilations, first, strict=True))
     inner = Geometry(geometry.outputs, coarse, taps, (1,) * rank, tuple(dilations), before, groups)
-    result = convolve(dy, turned, inner).reshape([batch, *coarse, groups, *phases, each])
+    padded, shape = _framed(dy, before, inner.reach), [batch, *geometry.inputs, groups, each]
 
-    gaps = [(0, stride - p) for stride, p in zip(strides, phases, strict=True)]
-    result = pad(result, [*[(0, 0)] * (rank + 2), *gaps, (0, 0)])
+    def moved(axis: int, *at: Size) -> Size:
+        return at[1 + axis] + geometry.before[axis] % strides[axis]
 
-    def interleaved(image: Size, *at: Size) -> list[Size]:
-        moved = [i + shift % s for i, shift, s in zip(at, geometry.before, strides, strict=False)]
-        pairs = list(zip(moved, strides, strict=True))
-        return [image, *(i // s for i, s in pairs), at[-2], *(i % s for i, s in pairs), at[-1]]
+    def spread(phases: Sequence[_Phases]) -> Value:
+        """Right at the places of these phases."""
+        window, numbers = tuple(x.taps for x in phases), [x.number for x in phases]
+        shifts = tuple(own - most for own, most in zip(window, taps, strict=True))
+        own = replace(inner, inputs=inner.reach, window=window, before=shifts)
+        result = convolve(padded, _turned(filters, phases, geometry), own)
 
-    spread = result.view([batch, *geometry.inputs, groups, each], interleaved)
-    return spread.reshape([batch, *geometry.inputs, groups * each])
+        def interleaved(*at: Size) -> list[Size]:
+            places = [(moved(k, *at) // s, moved(k, *at) % s) for k, s in enumerate(strides)]
+            nearest = (
+                least(greatest(r - x.first, 0), x.number - 1) if x.number > 1 else 0
+                for (_, r), x in zip(places, phases, strict=True)
+            )
+            return [at[0], *(i for i, _ in places), at[-2], *nearest, at[-1]]
+
+        return result.reshape([batch, *coarse, groups, *numbers, each]).view(shape, interleaved)
+
+    def chosen(phases: Sequence[_Phases]) -> Value:
+        """Among the groups of the axes that follow these. A phase without taps gets zeros."""
+        if (axis := len(phases)) == rank:
+            return spread(phases)
+        early, *late = grouped[axis]
+        if early.number == strides[axis]:
+            return chosen([*phases, early])
+        phase = from_position(shape, lambda *at: moved(axis, *at) % strides[axis], INT64)
+        otherwise = chosen([*phases, *late]) if late else 0
+        return where(phase < early.number, chosen([*phases, early]), otherwise)
+
+    return chosen([]).reshape([batch, *geometry.inputs, groups * each])
 
 
 class Method(NamedTuple):

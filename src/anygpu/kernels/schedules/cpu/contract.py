@@ -107,6 +107,10 @@ def choose_blocking(
     while vectors > 1 and roughly_within(n, width * vectors // 2, slack=2):
         vectors //= 2
     rows = 6 if vectors == profile.registers // 8 else 12
+    if isinstance(n, int) and 2 * width < n < _WIDE // 4:  # such as 48 or 96 channels
+        waste = _round_up(n, width * max(vectors, profile.registers // 8)) - n
+        if _round_up(n, 3 * width) - n < waste:
+            vectors, rows = 3, profile.registers // 4
     if roughly_within(m, 4, slack=2):
         rows = 4
     deepest, room = 512 if profile.registers > 16 else 256, profile.local_bytes
