@@ -172,3 +172,12 @@ def test_a_cpu_reads_a_colour_images_windows_by_table_for_a_filters_gradient(dev
     assert "shifts" in kernel.source
     windows = np.lib.stride_tricks.sliding_window_view(image, (3, 3, 3)).reshape(144, 27)
     assert_same(computed(device, gradient, *arrays), [windows.T @ slopes])
+
+
+@pytest.mark.parametrize(("profile", "n"), [("cpu16", 24), ("cpu16", 96), ("cpu8", 24)])
+def test_columns_that_are_no_power_of_two(device_as, profile, n):
+    def both_ways(a, b, c):
+        return [compose.matmul(a, b) + 1, compose.matmul(a.transpose([1, 0]), c)]
+
+    a, b, c = whole(203, 27), whole(27, n), whole(203, n)
+    assert_same(computed(device_as(profile), both_ways, a, b, c), [a @ b + 1, a.T @ c])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, least
+from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, least, same
 from anygpu.kernels.language import (
     INT,
     Builder,
@@ -13,6 +13,7 @@ from anygpu.kernels.language import (
     all_of,
     any_lane,
     index,
+    vector,
 )
 from anygpu.kernels.schedules.cpu.vectors import aligned, prefetch, transposed
 from anygpu.kernels.schedules.shared.emit import Emitter
@@ -92,7 +93,13 @@ class Panels:
             prefetch(kernel, work.b, {work.k: k + AHEAD, work.n: chunk * width})
             to.as_vectors(width)[0] = aligned(kernel, {}, work.n, chunk, width).value(work.b)
         with kernel.otherwise():
-            self._singly(to, n, k, 1)
+            half = width // 2
+            if half >= 4 and same(work.n.extent % width, half):  # such as 24 channels
+                kernel.define(work.k, k)
+                rest = aligned(kernel, {}, work.n, work.n.extent // half - 1, half).value(work.b)
+                to.as_vectors(width)[0] = vector([rest, rest])
+            else:
+                self._singly(to, n, k, 1)
         return to.as_vectors(width)[0]
 
     def _chunk(self, axis: Axis, start: Size) -> Size:

@@ -13,11 +13,12 @@ from anygpu.kernels.work import Element, Load, elements_of
 
 
 def vector_width(profile: Profile, extent: Size, dtype: DType | None = None) -> int:
-    """The widest vector that an axis fills."""
+    """The widest vector that an axis fills, or half of it if a short axis then has no rest."""
     width = profile.simd_width // (2 if dtype and register_type(dtype).itemsize == 8 else 1)
     while isinstance(extent, int) and width > extent:
         width //= 2
-    return width
+    is_halved = isinstance(extent, int) and extent < 4 * width and 4 <= extent % width == width // 2
+    return width // 2 if is_halved else width
 
 
 def sweep(
