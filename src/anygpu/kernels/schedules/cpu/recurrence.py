@@ -6,12 +6,23 @@ through the whole body. Their temporaries stay in the first-level cache, the wei
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, greatest, least, same
+from anygpu.ir.symbolic.sizes import (
+    Atom,
+    Axis,
+    Size,
+    ceil_div,
+    greatest,
+    least,
+    leaves,
+    same,
+    substitute,
+)
 from anygpu.kernels.language import (
     INDEX,
     INT,
@@ -22,12 +33,14 @@ from anygpu.kernels.language import (
     Tile,
     Value,
     all_of,
+    index,
     minimum,
     not_,
     register_type,
 )
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.cpu import map as map_family
+from anygpu.kernels.schedules.cpu.lookahead import Lookahead, far_loads, is_far
 from anygpu.kernels.schedules.cpu.recurrent_sums import Sums
 from anygpu.kernels.schedules.cpu.vectors import sweep, vector_width
 from anygpu.kernels.schedules.shared.emit import Emitter
@@ -41,7 +54,17 @@ from anygpu.kernels.schedules.shared.recurrence import (
 )
 from anygpu.kernels.schedules.shared.totals import reduce_serially
 from anygpu.kernels.section import Section
-from anygpu.kernels.work import Buffer, Contraction, Map, Reduction, Work, merge_axes, offsets_of
+from anygpu.kernels.work import (
+    Buffer,
+    Contraction,
+    Load,
+    Map,
+    Reduction,
+    Store,
+    Work,
+    merge_axes,
+    offsets_of,
+)
 
 _HEIGHTS = (6, 3)  # of the register tiles
 _MOST_ROWS = 48  # for one work-item, so that their state stays in the cache
@@ -73,6 +96,36 @@ class _Writer:
         self.heights = (1,) if same(work.rows, 1) else _HEIGHTS
         self.kernel = RecurrenceBuilder(work, self.heights[0], "private")
         self.packed: dict[int, Buffer] = {}
+        self.far = [x for phase in work.active.phases for x in self._far_accesses(phase)]
+        self.lookahead: Lookahead | None = None
+
+    def _far_accesses(self, phase: Work) -> Iterator[tuple[Axis, Buffer, Size]]:
+        """The runs that a phase reads from stacks, or writes to them through the cache."""
+        assert isinstance(phase, (Map, Reduction, Contraction))
+        axes = (phase.n,) if isinstance(phase, Contraction) else phase.axes
+        if len(axes) != 1:
+            return
+        loads = far_loads([x.element for x in phase.stores], axes[0])
+        factors = {x for y in self.work.sums for x in (y.left, y.right)}
+        written = (x for x in phase.stores if is_far(x.buffer) and x.buffer not in factors)
+        accesses: list[Load | Store] = [*loads]
+        accesses += [x for x in written if not self.kernel.streams(x.buffer)]
+        for x in accesses:
+            if self.work.iteration in leaves(x.offset):
+                yield axes[0], x.buffer, x.offset
+
+    def _list_next_iteration(self, lookahead: Lookahead, chosen: _Chosen) -> None:
+        """The products' tiles fetch what these rows will need."""
+        work, kernel, iteration = self.work, self.kernel, self.work.iteration
+        later: dict[Atom, Size] = {iteration: least(iteration.expr() + 1, iteration.extent - 1)}
+        widths = (math.prod(self._vectors(x)) for x in work.products)
+        lines = sum(
+            self.packed[id(x)].count // n for x, n in zip(work.products, widths, strict=True)
+        )
+        with lookahead.listing(1, index(lines)), self._each_lane(chosen):
+            for axis, buffer, offset in {(x[1], str(x[2])): x for x in self.far}.values():
+                start = substitute(offset, later | {axis: 0})
+                lookahead.add_stretch(kernel.buffer(buffer) + start, axis.extent)
 
     def _vectors(self, product: Contraction) -> tuple[int, int]:
         """The lanes of a vector, and the vectors in a row of the tile."""
@@ -87,6 +140,8 @@ class _Writer:
             width, vectors = self._vectors(product)
             self.packed[id(product)], filling = packing(product, width * vectors)
             sections += map_family.schedule(filling, "pack_weights", self.profile)
+        if self.far and work.products:
+            self.lookahead = Lookahead(kernel, kernel.buffer(self.far[0][1]))
         kernel.hold([*work.active.temporaries, *work.idle.temporaries])
         threads = least(greatest(self.effort // _WORTH_A_THREAD, 1), self.profile.compute_units)
         share = least(ceil_div(work.rows, threads), _MOST_ROWS)
@@ -110,6 +165,8 @@ class _Writer:
         return [*sections, section, *sums.sections()]
 
     def _run_phases(self, chosen: _Chosen) -> None:
+        if self.lookahead:
+            self._list_next_iteration(self.lookahead, chosen)
         for phase in self.work.active.phases:
             if isinstance(phase, Contraction):
                 self._contract(phase, chosen)
@@ -209,7 +266,12 @@ class _Writer:
             return value
 
         def loads() -> Iterator[Operands]:
-            with kernel.loop(k, 0, k.extent, unroll=2, type_=LONG):
+            with (
+                self.lookahead.counting(index(k.extent), 2)
+                if self.lookahead
+                else kernel.count("line", INDEX, 0, k.extent, unroll=2)
+            ) as line:
+                kernel.define(k, line.cast(LONG), LONG)
                 yield Operands(left, lambda v: weights[places[v]])
                 weights.advance(count)
 
