@@ -221,6 +221,7 @@ class Contraction:
     stores: tuple[Store, ...]
     skips_zero_rows: bool = False  # whether those of `b` may be left out
     sample: Sample | None = None  # to sum over m, as `ColumnSums` does; the batch is then 1
+    iterations: Size = 1  # of a masked loop, if k walks those and within each its rows
 
     @property
     def sampled(self) -> list[Element]:

@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from graphs import graph_of, whole
+from graphs import assert_same, graph_of, whole
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -314,6 +314,37 @@ def test_a_cpu_adds_up_weight_gradients_in_the_loop(device_as, profile, rows, un
     graph = checked(cpu, with_gradients, *lstm_inputs(9, rows, units), holes(9, rows))
     (only,) = loops_in(graph, cpu)
     assert (products_in([only]), only.gate is not None, fused_loops(graph, cpu)) == ([4], True, 1)
+
+
+@pytest.mark.parametrize(
+    ("profile", "dtype", "symbolic"),
+    [
+        ("gfx803", np.float32, False),
+        pytest.param("gfx803", np.float32, True, marks=pytest.mark.slow),
+        pytest.param("sm86", np.float16, False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_gpu_leaves_padding_out_of_a_weight_gradient(device_as, profile, dtype, symbolic):
+    """A NaN deep in the padding would spread if it were multiplied by its zero."""
+
+    def function(x, y, flags):
+        def iterate(t, state):
+            z = where(column(flags, t), item(y, t) - state[0], 0)
+            total = state[1] + matmul(item(x, t).transpose([1, 0]), z).widened()
+            return [where(column(flags, t), item(y, t), state[0]), total], []
+
+        total = full([x.shape[2], y.shape[2]], 0, np.dtype("f4"))
+        return loop(x.shape[0], [item(y, 0), total], iterate)[0]
+
+    x, y = whole(150, 5, 12, dtype=dtype), whole(150, 5, 20, dtype=dtype)
+    flags = np.arange(150)[:, None] < np.array([150, 3, 0, 77, 31])
+    expected = evaluate.run(graph_of(function, [x, y, flags]), [x, y, flags])
+    x[75, 2] = np.nan
+    scope, arrays = Scope(), [x, y, flags]
+    sizes = [scope.symbol(150), scope.symbol(5)] if symbolic else [150, 5]
+    inputs = [parameter("x", [*sizes, *a.shape[2:]], a.dtype) for a in arrays]
+    graph = Graph(tuple(a.node for a in inputs), tuple(a.node for a in function(*inputs)))
+    assert_same(standalone.run(device_as(profile), graph, arrays, scope), expected)
 
 
 def test_such_a_loop_is_still_right_if_it_cannot_be_fused(device_as, monkeypatch):

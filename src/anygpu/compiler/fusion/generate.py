@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from anygpu.compiler.fusion.inline import Inliner, Memory
 from anygpu.compiler.fusion.mixes import mixed
@@ -163,6 +164,15 @@ def _either(condition: Element, chosen: Element, otherwise: Element) -> Element:
     return Apply(chosen.dtype, (condition, chosen, otherwise), function="select")
 
 
+def _iterations(matrix: Node) -> Size:
+    """The length of the stack whose items' rows are a matrix's rows, or 1."""
+    stack = matrix
+    while stack.op in (Op.RESHAPE, Op.CAST):
+        stack = stack.operands[0]
+    count, rows = as_factor(stack.shape[0]), as_factor(matrix.shape[1])
+    return count if same(rows // count * count, rows) and same(rows % count, 0) else 1
+
+
 class _Group:
     def __init__(
         self,
@@ -313,9 +323,10 @@ class _Group:
         left, right = self.read(a, batch, m, k), self.read(b, batch, k, n)
         stores = self.stores(ravel((batch, m, n), head.shape))
         sample = self.samples[0] if self.sums else None
-        return Contraction(
+        work = Contraction(
             loops[0], loops[1], loops[2], loops[3], left, right, stores, head.is_masked, sample
         )
+        return replace(work, iterations=_iterations(b)) if head.is_masked else work
 
     def reduction(self, head: ReduceNode) -> Reduction:
         function, over, source = head.function, head.axes, head.operands[0]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anygpu.ir import compose
+from anygpu.ir import build, compose
 from anygpu.ir.compose import item, matmul, where
 from anygpu.ir.dtypes import (
     BFLOAT16,
@@ -191,7 +191,13 @@ def _products() -> Iterator[Check]:
     def turned(a: Value, b: Value) -> Values:
         return [matmul(a.transpose([0, 2, 1]), b.transpose([0, 2, 1]))]
 
+    def masked(a: Value, b: Value) -> Values:
+        b = where(compose.iota(b.shape, 0) < 17 * compose.iota(b.shape, 1), b, 0)
+        left, right = (x.reshape([1, x.shape[0] * x.shape[1], x.shape[2]]) for x in (a, b))
+        return [Value(build.contract(left.transpose([0, 2, 1]).node, right.node, is_masked=True))]
+
     family = "contraction"
+    yield Check(family, "masked iterations", masked, _floats((37, 3, 12), (37, 3, 20)))
     yield Check(family, "ragged", layer, _floats((67, 19), (19, 35), (35,)))
     yield Check(family, "in vectors", layer, _floats((36, 24), (24, 68), (68,)))
     yield Check(family, "transposed vectors", turned, _floats((1, 20, 36), (1, 24, 20)))

@@ -118,10 +118,7 @@ class _Writer:
         """The products' tiles fetch what these rows will need."""
         work, kernel, iteration = self.work, self.kernel, self.work.iteration
         later: dict[Atom, Size] = {iteration: least(iteration.expr() + 1, iteration.extent - 1)}
-        widths = (math.prod(self._vectors(x)) for x in work.products)
-        lines = sum(
-            self.packed[id(x)].count // n for x, n in zip(work.products, widths, strict=True)
-        )
+        lines = sum(self.packed[id(x)].count // math.prod(self._vectors(x)) for x in work.products)
         with lookahead.listing(1, index(lines)), self._each_lane(chosen):
             for axis, buffer, offset in {(x[1], str(x[2])): x for x in self.far}.values():
                 start = substitute(offset, later | {axis: 0})

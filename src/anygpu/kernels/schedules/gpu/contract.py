@@ -6,6 +6,7 @@ While a work-group multiplies one slab of k, it fetches the next into registers.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -13,6 +14,7 @@ from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, least, same
 from anygpu.kernels.language import Builder, Operands, Pointer, Tile, Value, index, register_type
 from anygpu.kernels.language.matrix import STEP, MatrixCore, MatrixTile, Panel
 from anygpu.kernels.schedules.gpu.epilogue import Epilogue, Share
+from anygpu.kernels.schedules.gpu.masked import Vote, row_by_row, skips_slabs
 from anygpu.kernels.schedules.gpu.slabs import Operand, Slab
 from anygpu.kernels.schedules.gpu.tilings import PADDING, Tiling
 from anygpu.kernels.schedules.shared.product import tiled_product
@@ -39,12 +41,14 @@ def schedule(work: Contraction, tiling: Tiling, part: Axis, length: Size, title:
 
     instruction = tiling.arithmetic.instruction
     core = MatrixCore(kernel, instruction, slot, group) if instruction else None
-    loop = MainLoop(kernel, work, tiling, slot, (top, left), words, core)
+    vote = Vote(kernel, slot) if skips_slabs(work, tiling) else None
+    walked = row_by_row(work) if vote else work
+    loop = MainLoop(kernel, walked, tiling, slot, (top, left), words, core)
     partials = PartialSums.of(work.sample, down.extent, n) if work.sample else None
     epilogue = Epilogue(
         kernel, work, top, left, rows, columns, loop.share, slot, group, words, partials
     )
-    tiled_product(kernel, loop.tile, loop.loads(start, back), epilogue)
+    tiled_product(kernel, loop.tile, loop.loads(start, back, vote), epilogue)
 
     total = work.batch.extent * m * n * (k + effort(work.stores, *work.sampled))
     lines = ceil_div(k, tiling.depth) * tiling.depth
@@ -82,7 +86,7 @@ class MainLoop:
         self._slabs = [Slab(kernel, *x, tiling, slot) for x in (("next_a", a), ("next_b", b))]
         self.tile, self.share = self._inner.tile, self._inner.share
 
-    def loads(self, start: Size, back: Size) -> Iterator[Operands]:
+    def loads(self, start: Size, back: Size, vote: Vote | None = None) -> Iterator[Operands]:
         """The short slab comes first, so that the loop needs no test for the end of k."""
         kernel, k, depth, short = self._kernel, self._k, self._depth, None
         if not same(k % depth, 0):
@@ -93,11 +97,14 @@ class MainLoop:
         with kernel.loop(Axis("front", k + 1), second, back + 1, depth, unroll=1) as front:
             for slab, layout in zip(self._slabs, self._inner.layouts, strict=True):
                 slab.place(*layout)
+            if vote:
+                vote.cast(self._slabs[1], front)
             kernel.barrier()
             with kernel.when(index(front) < back):
                 for slab in self._slabs:
                     slab.fetch(front)
-            yield from self._inner.operands()
+            with vote.if_filled(front) if vote else nullcontext():
+                yield from self._inner.operands()
             kernel.barrier()
 
 

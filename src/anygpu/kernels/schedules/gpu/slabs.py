@@ -10,6 +10,7 @@ from typing import NamedTuple
 from anygpu.ir.dtypes import HALVES
 from anygpu.ir.symbolic.sizes import Axis, Size, least
 from anygpu.kernels.language import (
+    INT,
     UINT,
     Builder,
     Condition,
@@ -118,6 +119,15 @@ class Slab:
                     value = self._loaded(patch.line, front, depth, count)
                     value = as_words(value) if self.in_words else value
                     fetched.set(value if count is None else select(index(depth) < count, value, 0))
+
+    def is_filled(self) -> Value:
+        """Whether this work-item has fetched anything but zeros."""
+        found = self.kernel.variable("is_filled", INT, 0)
+        for patch in self.patches:
+            with self.kernel.when(patch.exists):
+                for lane in (x for fetched in patch.fetched for x in _lanes(fetched)):
+                    found |= lane.differs(0)
+        return found
 
     def _loaded(self, line: Size, front: Size, depth: Size, count: Size | None) -> Value:
         kernel, operand, width = self.kernel, self.operand, self.width
