@@ -39,7 +39,7 @@ def test_a_launch_keeps_to_the_limit_on_arguments():
     assert len(kernels) < 40
 
 
-@pytest.mark.parametrize("profile", ["gfx803", "minimal"])
+@pytest.mark.parametrize("profile", ["gfx803", pytest.param("minimal", marks=pytest.mark.slow)])
 def test_updates_side_by_side(device_as, profile):
     graph = as_updates(arrays := pairs(3))
     assert_same(standalone.run(device_as(profile), graph, arrays), evaluate.run(graph, arrays))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 import pytest
 from graphs import assert_same, computed, graph_of, whole
@@ -81,7 +83,7 @@ def with_moments(name):
 
 
 @pytest.mark.parametrize("profile", EVERY)
-@pytest.mark.parametrize("name", [*[*PRODUCERS][:3], *slow(*[*PRODUCERS][3:])])
+@pytest.mark.parametrize("name", ["tiles", *slow(*(x for x in PRODUCERS if x != "tiles"))])
 def test_statistics_come_with_what_they_describe(device_as, profile, name):
     function, arrays = with_moments(name)
     graph, device = graph_of(function, arrays), device_as(profile)
@@ -104,7 +106,7 @@ def test_statistics_under_the_plainest_schedules(device_as, plainness, name):
 
 
 @pytest.mark.parametrize("profile", BOTH)
-@pytest.mark.parametrize("name", ["map", *slow("product", "tiles")])
+@pytest.mark.parametrize("name", slow("map", "product", "tiles"))
 def test_a_symbolic_program_serves_other_sizes(device_as, profile, name):
     (function, arrays), device, scope = with_moments(name), device_as(profile), Scope()
     shapes = [x.shape for x in arrays]
@@ -152,6 +154,7 @@ def test_constant_and_infinite_columns(device_as, profile):
     assert_moments([mean[4:], variance[4:]], x[:, 4:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("profile", BOTH)
 def test_many_parts_are_joined_in_stages(device_as, profile, monkeypatch):
     monkeypatch.setattr(cpu_columns, "MOST_PARTS", 4)
@@ -223,3 +226,32 @@ def test_a_derived_sum_that_is_not_zero():
     graph = graph_of(function, arrays)
     actual = evaluate.run(optimize(graph, PROFILES["gfx803"]), arrays)[-1]
     np.testing.assert_allclose(actual, evaluate.run(graph, arrays)[-1], rtol=1e-4, atol=1e-2)
+
+
+def test_a_strided_pool_normalises_what_it_reads():
+    def function(x):
+        mean, variance = moments(x)
+        padded = compose.pad(
+            compose.maximum(x * variance - mean, 0), [(0, 0), (1, 1), (1, 1), (0, 0)]
+        )
+        taps = [
+            padded.view([4, 16, 16, 32], lambda b, i, j, c, t=t: (b, 2 * i + t[0], 2 * j + t[1], c))
+            for t in np.ndindex(3, 3)
+        ]
+        return [functools.reduce(compose.maximum, taps), sum(taps[1:], taps[0])]
+
+    kernels = compile_graph(graph_of(function, [noise(4, 32, 32, 32)]), PROFILES["gfx803"]).kernels
+    assert max(x.count for kernel in kernels for x in kernel.written) == 4 * 16 * 16 * 32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("profile", BOTH)
+def test_an_image_smaller_than_a_tile(device_as, profile):
+    def function(x, filters, other):
+        return [compose.maximum(convolved(x, filters), 0) + other]
+
+    arrays = [whole(2, 3, 2, 2), whole(3, 3, 2, 5), whole(2, 3, 2, 5)]
+    (expected,) = evaluate.run(graph_of(function, arrays), arrays)
+    np.testing.assert_allclose(
+        *computed(device_as(profile), function, *arrays), expected, atol=1e-3
+    )

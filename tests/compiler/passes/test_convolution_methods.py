@@ -131,7 +131,7 @@ def test_the_phases_of_a_stride(window, strides, dilations, before, splits, monk
     assert_close(evaluate.run(graph, arrays), by_taps(*arrays, geometry))
 
 
-@pytest.mark.parametrize("profile", ["cpu16", "gfx803"])
+@pytest.mark.parametrize("profile", ["cpu16", pytest.param("gfx803", marks=pytest.mark.slow)])
 def test_a_transposed_convolution_multiplies_no_zeros(device_as, profile):
     geometry = Geometry((32, 32), (16, 16), (3, 3), (2, 2), (1, 1), (0, 0))
     x, filters, dy = arrays_for(geometry, 96, 128)

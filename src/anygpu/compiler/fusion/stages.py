@@ -76,6 +76,8 @@ def _worth_storing(nodes: Sequence[Node], required: Collection[Node]) -> set[Nod
             is_index = node.op is Op.SCATTER and position == 1  # each CPU thread reads them all
             if spreads and node in tiles and node not in stages:  # worth only light arithmetic
                 uses[operand].update((use, node, k) for use in own for k in range(2))
+            elif repeated and _skips(node) and _has_few_uses(own):
+                uses[operand].update((use, node, position) for use in own)
             elif repeated or spreads or is_index or node.op in (Op.CONTRACT, *WITH_RESULTS):
                 uses[operand].add(None)
             else:
@@ -121,8 +123,14 @@ def _recomputed(
     return found
 
 
+def _skips(node: Node) -> bool:
+    """Whether it is a view of a small share of the elements, as a strided pool's tap is."""
+    return node.op is Op.VIEW and 4 * hint(node.size) <= hint(node.operands[0].size)
+
+
 def _has_few_uses(uses: set[object]) -> bool:
-    return None not in uses and len(uses) <= 6
+    shares = (0.25 if isinstance(use, tuple) and _skips(use[1]) else 1 for use in uses)
+    return None not in uses and sum(shares) <= 6
 
 
 def _cheap(nodes: Sequence[Node]) -> set[Node]:
