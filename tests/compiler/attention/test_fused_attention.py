@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
-from graphs import computed, graph_of
+from graphs import assert_same, computed, graph_of
 
 from anygpu.analysis import estimate, traffic
 from anygpu.compiler.program import compile_graph, optimize
@@ -169,6 +169,7 @@ def test_the_kernels_give_the_same(device_as, profile, name, symbolic):
     layer, arrays = LAYERS[name], LAYERS[name].arrays()
     actual = computed(device_as(profile), layer, *arrays, symbolic=symbolic)
     assert_close(actual, layer, arrays, layer.dtype)
+    assert_same(computed(device_as(profile), layer, *arrays, symbolic=symbolic), actual)
 
 
 @pytest.mark.parametrize(

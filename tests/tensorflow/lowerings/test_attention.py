@@ -113,6 +113,33 @@ def test_fused_attention_gives_the_values_of_the_cpu(plugin, monkeypatch, make, 
     assert len(works) >= 3 or make is one_token
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["/GPU:0", "/GPU:1"])
+def test_lengths_and_batches_may_change(plugin, gpu):
+    def attend(q, k, lengths):
+        mask = tf.sequence_mask(lengths, tf.shape(k)[1])[:, None, None]
+        return keras.ops.dot_product_attention(q, k, k, mask=mask, is_causal=True)
+
+    def steps():
+        shape = tf.TensorSpec([None, None, 2, 4])
+        signature = [shape, shape, tf.TensorSpec([None], tf.int32)]
+        step = tf.function(with_gradients(attend), input_signature=signature)
+        sizes = [(3, 64, 64), (5, 70, 45), (6, 131, 160), (1, 33, 97), (3, 128, 32)]
+        return [step(noise(n, t, 2, 4), noise(n, s, 2, 4), tf.range(n) * 20) for n, t, s in sizes]
+
+    assert_as_on_the_cpu(gpu, steps)
+
+
+@pytest.mark.slow
+def test_mixed_precision_stays_within_its_rounding(plugin):
+    def step():
+        layer = keras.layers.MultiHeadAttention(2, 4, dropout=0.2, seed=1, dtype="mixed_float16")
+        function, *inputs = _of_layer(layer, _causal)
+        return tf.function(function)(*inputs)
+
+    assert_as_on_the_cpu("/GPU:0", step, 2**-8)
+
+
 def test_no_square_of_scores_is_stored(plugin):
     length, memory = 3000, tf.config.experimental
     attend = with_gradients(lambda x: keras.ops.dot_product_attention(x, x, x, is_causal=True))
