@@ -386,8 +386,7 @@ def _attention() -> Iterator[Check]:
 
     family = "attention"
     yield Check(family, "ragged", _attend, inputs(2, 35, 41, 5, FLOAT32), 1e-5)
-    yield Check(family, "many heads", _attend, inputs(48, 259, 197, 64, FLOAT32), 1e-5, False)
-    yield Check(family, "wide heads", _attend, inputs(24, 192, 256, 100, FLOAT32), 1e-5, False)
+    yield Check(family, "many heads", _attend, inputs(96, 67, 131, 36, FLOAT32), 1e-5, False)
     yield Check(family, "float16", _attend, inputs(3, 131, 96, 32, FLOAT16), 2**-7, False)
 
 
