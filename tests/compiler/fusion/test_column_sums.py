@@ -71,6 +71,8 @@ PRODUCERS = {
     "tiles": (convolved, [(9, 13, 15, 2), (3, 3, 2, 43)], 5),
     "odd map": (lambda x, y: x * y, [(3, 700, 37), (37,)], 2),
     "odd product": (compose.matmul, [(2101, 9), (9, 35)], 2),
+    "24 columns": (compose.matmul, [(2901, 27), (27, 24)], 2),
+    "96 columns of halves": (halves, [(1001, 16), (16, 96)], 4),
     "whole tiles": (convolved, [(9, 12, 16, 2), (3, 3, 2, 40)], 5),
     "long product": (compose.matmul, [(257, 4100), (4100, 256)], 3),
     "product of halves": (halves, [(601, 16), (16, 128)], 4),
@@ -89,7 +91,7 @@ def test_statistics_come_with_what_they_describe(device_as, profile, name):
     graph, device = graph_of(function, arrays), device_as(profile)
     y, *statistics = standalone.run(device, graph, arrays)
     expected = evaluate.run(graph, arrays)[0]
-    tolerance = 2**-10 if name == "product of halves" else 1e-5
+    tolerance = 2**-10 if "halves" in name else 1e-5
     np.testing.assert_allclose(y, expected, rtol=0, atol=tolerance * np.abs(expected).max())
     assert_moments(statistics, y)
     assert len(compile_graph(graph, device.profile).kernels) <= PRODUCERS[name][2]
