@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anygpu.ir.symbolic.sizes import same
-from anygpu.kernels.kernel import Repeat, fit_side_by_side
+from anygpu.kernels.kernel import Repeat, argument_bytes, fit_side_by_side
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer, looks_within
@@ -17,6 +17,7 @@ from anygpu.kernels.work import Buffer, looks_within
 _SMALL_BYTES = 24 << 20  # of a kernel's tensors; with more, its launch costs under a tenth
 _SHARED_BYTES = 1 << 16  # neighbours may both read this much
 _REACH = 24  # launches by which a kernel may move; its tensors live that much longer
+_ARGUMENTS = 352  # bytes
 _MOST_LINES = 1500  # build time grows faster than a kernel's length
 
 
@@ -50,6 +51,7 @@ class _Launch:
             self.is_small
             and self.lines + other.lines <= _MOST_LINES
             and all(looks_within(x.nbytes, _SHARED_BYTES) for x in self.used & other.used)
+            and _has_few_arguments([*self.chains, *other.chains])
             and fit_side_by_side([*self.chains, *other.chains], profile)
         )
 
@@ -58,6 +60,11 @@ class _Launch:
         self.used |= other.used
         self.written |= other.written
         self.lines += other.lines
+
+
+def _has_few_arguments(chains: Sequence[Sequence[Section]]) -> bool:
+    """All are loaded before the first branch, and AMD's cards have 104 registers for them."""
+    return len(chains) <= 2 or argument_bytes([x for chain in chains for x in chain]) <= _ARGUMENTS
 
 
 def bundles(
