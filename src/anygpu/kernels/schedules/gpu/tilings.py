@@ -189,6 +189,7 @@ def _has_room(tiling: Tiling, profile: Profile) -> bool:
     in_flight = profile.registers // 4
     if tile := tiling.matrix:  # a block's operands take registers too
         totals = tiling.tall * tiling.wide * tile.instruction.totals.width
+        in_flight -= 4 * (1 in tiling.arithmetic.per_register)  # single loads need more addresses
         in_flight = min(in_flight, 24 if totals <= 32 else 16)
     return tiling.local_bytes <= profile.local_bytes and tiling.words_in_flight <= in_flight
 
