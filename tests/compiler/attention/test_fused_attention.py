@@ -13,7 +13,7 @@ from anygpu.analysis import estimate, traffic
 from anygpu.compiler.program import compile_graph, optimize
 from anygpu.ir import evaluate
 from anygpu.ir.attention import AttentionNode
-from anygpu.ir.compose import exp, iota, matmul, where
+from anygpu.ir.compose import exp, iota, log, matmul, where
 from anygpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT64
 from anygpu.ir.symbolic.sizes import Scope
 from anygpu.ir.value import apply
@@ -285,6 +285,59 @@ def test_other_patterns_are_fused_or_left_alone(function, passes):
     graph = graph_of(function, arrays)
     assert len(passes_in(graph)) == passes
     assert_close(evaluate.run(optimize(graph, CPU), arrays), function, arrays)
+
+
+def _by_logarithm(scores, over=(3, 4), otherwise=0):
+    """As Keras writes a softmax over several axes."""
+    greatest = scores.max(over, keepdims=True)
+    shift = where(abs(greatest) < np.inf, greatest, otherwise)
+    return exp(scores - (log(exp(scores - shift).sum(over, keepdims=True)) + shift))
+
+
+def _by_division(scores):
+    powers = exp(scores - scores.max((3, 4), keepdims=True))
+    return powers / powers.sum((3, 4), keepdims=True)
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    ("normalized", "filler", "masks_again", "passes"),
+    [
+        (_by_division, -1e9, False, 3),
+        (_by_logarithm, -1e9, False, 3),  # a fully masked row's weights are all 1
+        (_by_logarithm, -1e6, False, 3),  # and here their sum is a little off
+        (_by_logarithm, -np.inf, False, 3),
+        (_by_logarithm, -np.inf, True, 3),
+        (lambda x: _by_logarithm(x, over=(2, 4)), -1e9, False, 0),
+        (lambda x: _by_logarithm(x, over=(4,)), -1e9, False, 0),
+        (lambda x: _by_logarithm(x, otherwise=1), -1e9, False, 0),
+    ],
+)
+def test_a_softmax_over_two_axes(normalized, filler, masks_again, passes, symbolic):
+    def attend(q, k, v, upstream, seen):
+        def kept(x):
+            return where(seen, x, 0) if masks_again else x
+
+        batch, *sides = seen.shape
+        grid = [batch, sides[0] * sides[1], sides[2] * sides[3]]
+        q, k, v, upstream = (
+            x.reshape([batch, x.shape[1] * x.shape[2], 4]) for x in (q, k, v, upstream)
+        )
+        turned = matmul(k, q.transpose([0, 2, 1])).reshape([batch, *sides[2:], *sides[:2]])
+        weights = normalized(where(seen, turned.transpose([0, 3, 4, 1, 2]), filler))
+        terms = weights * kept(matmul(upstream, v.transpose([0, 2, 1])).reshape(seen.shape))
+        to_scores = (terms + weights * (-terms).sum((3, 4), keepdims=True)).reshape(grid)
+        output = matmul(kept(weights).reshape(grid), v)
+        return [output, matmul(to_scores, k), matmul(to_scores.transpose([0, 2, 1]), q)]
+
+    random, queries, keys = np.random.default_rng(2), (2, 6, 7, 4), (2, 9, 5, 4)
+    arrays = [random.normal(0, 1, x).astype(np.float32) for x in (queries, keys, keys, queries)]
+    arrays.append(random.random((2, 6, 7, 9, 5)) < 0.7)
+    arrays[4][1, 0] = False
+    graph = graph_of(attend, arrays, Scope(sizes_change=True) if symbolic else None)
+    assert len(passes_in(graph)) == passes
+    if not symbolic:
+        assert_close(evaluate.run(optimize(graph, CPU), arrays), attend, arrays)
 
 
 def test_one_program_serves_all_lengths_but_the_shortest():

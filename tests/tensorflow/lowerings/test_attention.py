@@ -39,6 +39,25 @@ def legacy():
     return _of_layer(pytest.importorskip("tf_keras").layers.MultiHeadAttention(2, 4), _causal)
 
 
+def _of_images(layer):
+    """The softmax is over two axes. The second image's first row of pixels sees no key."""
+    x, y = tf.constant(noise(2, 6, 7, 8)), tf.constant(noise(2, 9, 5, 8))
+    layer(x[:, :1, :1], y[:, :1, :1])
+    layer.set_weights([noise(*w.shape) for w in layer.get_weights()])
+    mask = noise(2, 6, 7, 9, 5) > -0.3
+    mask[1, 0] = False
+    return with_gradients(lambda x, y: layer(x, y, attention_mask=mask, training=True)), x, y
+
+
+def images():
+    return _of_images(keras.layers.MultiHeadAttention(2, 4, dropout=0.2, seed=1))
+
+
+def legacy_images():
+    layers = pytest.importorskip("tf_keras").layers
+    return _of_images(layers.MultiHeadAttention(2, 4, attention_axes=(1, 2)))
+
+
 def grouped_across():
     return _of_layer(keras.layers.GroupQueryAttention(4, 4, 2), lambda f, x, y, _: f(x, y))
 
@@ -90,6 +109,13 @@ def one_token():
     return attend, *(tf.constant(noise(*x)) for x in shapes)
 
 
+@pytest.fixture
+def passes(monkeypatch):
+    works, describe = [], launches.attention_work
+    monkeypatch.setattr(launches, "attention_work", lambda *x: works.append(x) or describe(*x))
+    return works
+
+
 SLOW = (multi_head, legacy, grouped_across, learned_scale, with_bias, multiplied_mask, shared_bias)
 
 
@@ -99,18 +125,17 @@ SLOW = (multi_head, legacy, grouped_across, learned_scale, with_bias, multiplied
         (with_dropout, "/GPU:0"),
         pytest.param(with_dropout, "/GPU:1", marks=pytest.mark.slow),
         *(pytest.param(x, "/GPU:0", marks=pytest.mark.slow) for x in (*SLOW, one_token)),
+        pytest.param(images, "/GPU:0", marks=pytest.mark.slow),
+        pytest.param(legacy_images, "/GPU:1", marks=pytest.mark.slow),
     ],
 )
-def test_fused_attention_gives_the_values_of_the_cpu(plugin, monkeypatch, make, gpu):
-    works, describe = [], launches.attention_work
-    monkeypatch.setattr(launches, "attention_work", lambda *x: works.append(x) or describe(*x))
-
+def test_fused_attention_gives_the_values_of_the_cpu(plugin, passes, make, gpu):
     def step():
         function, *inputs = make()
         return tf.function(function)(*inputs)
 
     assert_as_on_the_cpu(gpu, step)
-    assert len(works) >= 3 or make is one_token
+    assert len(passes) >= 3 or make is one_token
 
 
 @pytest.mark.slow
@@ -138,6 +163,35 @@ def test_mixed_precision_stays_within_its_rounding(plugin):
         return tf.function(function)(*inputs)
 
     assert_as_on_the_cpu("/GPU:0", step, 2**-8)
+
+
+@pytest.mark.slow
+def test_images_in_mixed_precision_are_as_exact_as_on_the_cpu(plugin, passes):
+    """TensorFlow rounds each step of this softmax to float16, so float32 is the reference."""
+
+    def results(device, policy):
+        with tf.device(device):
+            function, *inputs = _of_images(keras.layers.MultiHeadAttention(2, 4, dtype=policy))
+            return [np.asarray(x, float) for x in tf.nest.flatten(tf.function(function)(*inputs))]
+
+    runs = [("/CPU:0", "float32"), ("/CPU:0", "mixed_float16"), ("/GPU:0", "mixed_float16")]
+    for exact, stock, ours in zip(*(results(*x) for x in runs), strict=True):
+        assert np.linalg.norm(ours - exact) <= 1.5 * np.linalg.norm(stock - exact)
+    assert len(passes) >= 3
+
+
+@pytest.mark.slow
+def test_the_sizes_of_images_may_change(plugin, passes):
+    def steps():
+        layer = keras.layers.MultiHeadAttention(2, 4)
+        layer.build((None, None, None, 8), (None, None, None, 8))
+        layer.set_weights([noise(*w.shape) for w in layer.get_weights()])
+        signature = [tf.TensorSpec([None, None, None, 8])]
+        step = tf.function(with_gradients(lambda x: layer(x, x)), input_signature=signature)
+        return [step(noise(*x, 8)) for x in [(3, 6, 7), (5, 9, 11), (6, 13, 5), (3, 7, 7)]]
+
+    assert_as_on_the_cpu("/GPU:0", steps)
+    assert len(passes) >= 6
 
 
 def test_no_square_of_scores_is_stored(plugin):

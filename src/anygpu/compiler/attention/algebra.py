@@ -22,12 +22,14 @@ Factors = Counter[tuple[str, Node]]
 
 
 def factors_of(node: Node) -> Factors:
-    """A node as a product, but for rounding. A selection against 0 counts as a factor."""
+    """A node as a product, but for rounding. A selection against 0 and a sign are factors."""
     function, operands = function_of(node), node.operands
     if node.op is Op.CAST and node.dtype in FLOATS and operands[0].dtype in FLOATS:
         return factors_of(operands[0])
     if function == "multiply":
         return factors_of(operands[0]) + factors_of(operands[1])
+    if function == "negate":
+        return factors_of(operands[0]) + Counter([("sign", node)])
     if function == "divide":
         return factors_of(operands[0]) + Counter([("over", operands[1])])
     if function == "select" and is_zero(operands[2]):

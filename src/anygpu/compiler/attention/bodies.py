@@ -31,7 +31,7 @@ _MOST_RANDOM_BITS = 1 << 22  # of a dropout's mask that is stored; with slack, 4
 class Body:
     """Equal nodes are made only once. What it reads from outside becomes a parameter.
 
-    Without `inverses`, the inverse of each row's sum, the softmax itself is a parameter too.
+    Without `inverses`, which turn each row's powers into weights, the softmax is a parameter too.
     """
 
     def __init__(self, region: Region, turned: bool, inverses: Node | None = None) -> None:
@@ -152,14 +152,22 @@ def behind_moves(node: Node, place: Shape) -> tuple[Node, Shape]:
     return node, place
 
 
+def last_axes_of(shape: Shape, size: Size) -> int:
+    """How many last axes have this many elements, or 0."""
+    for n in range(1, len(shape) + 1):
+        if hint(elements := product(shape[-n:])) == hint(size) and elements == size:
+            return n
+    return 0
+
+
 def reshaped(place: Shape, old: Shape, new: Shape) -> Shape:
     """Last axes of equal sizes keep their coordinates, also where a symbol stands for a number."""
     if old and same(old[-1], 1):
         return reshaped(place[:-1], old[:-1], new)
     if new and same(new[-1], 1):
         return (*reshaped(place, old, new[:-1]), 0)
-    if old and new and hint(old[-1]) == hint(new[-1]) and old[-1] == new[-1]:
-        return (*reshaped(place[:-1], old[:-1], new[:-1]), place[-1])
+    if old and (n := last_axes_of(new, old[-1])):
+        return (*reshaped(place[:-1], old[:-1], new[:-n]), *unravel(place[-1], new[-n:]))
     return unravel(ravel(place, old), new)
 
 

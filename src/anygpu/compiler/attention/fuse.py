@@ -13,12 +13,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from anygpu.compiler.attention.algebra import diagonal_of, factors_of
-from anygpu.compiler.attention.bodies import Body, behind_moves, substituted
+from anygpu.compiler.attention.bodies import Body, behind_moves, last_axes_of, substituted
 from anygpu.compiler.attention.regions import Region, Unsuited, Uses, regions_of
 from anygpu.compiler.passes.simplify import simplify
 from anygpu.ir import origins
 from anygpu.ir.attention import BAND, Attention, AttentionNode, Backward, BiasGradient, Forward
-from anygpu.ir.compose import full
+from anygpu.ir.compose import exp, full, where
 from anygpu.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64
 from anygpu.ir.graph import Graph, Node, Op, ReduceNode, ResultNode, ViewNode, in_order
 from anygpu.ir.symbolic.positions import axes, ravel
@@ -99,14 +99,15 @@ class _Rewrite:
         members, first = self._region.members, node.operands[0]
         if isinstance(node, ReduceNode):
             batch, rows, columns = self._region.shape(members[first])
-            if first.rank - 1 in node.axes and first.shape[-1] == columns:
-                axis, turned = first.rank - 1, members[first]
+            along = set(range(first.rank - last_axes_of(first.shape, columns), first.rank))
+            if along and along.issubset(node.axes):
+                length, turned = columns, members[first]
             elif first.rank - 2 in node.axes and first.shape[-2:] == (rows, columns):
-                axis, turned = first.rank - 2, not members[first]
+                along, length, turned = {first.rank - 2}, rows, not members[first]
             else:
                 return None
-            kept = [1 if k == axis else size for k, size in enumerate(first.shape)]
-            ones, over = full([batch, first.shape[axis], 1], 1, FLOAT32), node.axes
+            kept = [1 if k in along else size for k, size in enumerate(first.shape)]
+            ones, over = full([batch, length, 1], 1, FLOAT32), node.axes
             if node.dtype != FLOAT32:
                 raise Unsuited
             return _Product(node, first, turned, ones, 1, lambda x: x.reshape(kept).sum(over))
@@ -150,9 +151,12 @@ class _Rewrite:
         factors, known = factors_of(body.of(reader.member)), factors_of(body.of(output.member))
         for parameter in body.products:
             gradient, values = body.factors(parameter)
-            is_sum = factors == known + Counter([("times", parameter)])
+            expected = known + Counter([("times", parameter)])
+            signs = factors - expected
+            is_sum = expected <= factors and all(kind == "sign" for kind, _ in signs)
             if is_sum and _are_equal(values, output.values.node):
                 sums = (Value(gradient) * Value(output.node)).sum(2)
+                sums = -sums if signs.total() % 2 else sums
                 self._new[reader.node] = reader.finish(sums).node
                 return True
         return False
@@ -167,8 +171,16 @@ class _Rewrite:
         maxima, inverses = (ResultNode((node,), (batch, queries), FLOAT32, k) for k in (0, 1))
         self._new[softmax.maximum] = Value(maxima).reshape(softmax.maximum.shape).node
         self._new[softmax.total] = (1 / Value(inverses)).reshape(softmax.total.shape).node
-        self._take_results(node, outputs, 3)
-        return inverses, ResultNode((node,), (batch, ceil_div(queries, BAND)), INT32, 2)
+        reach = ResultNode((node,), (batch, ceil_div(queries, BAND)), INT32, 2)
+        if not (found := softmax.logsumexp):
+            self._take_results(node, outputs, 3)
+            return inverses, reach
+        rows = [Value(x).widened().reshape(inverses.shape) for x in (found.shift, found.logarithm)]
+        rounded = exp(rows[0] - rows[1])
+        scales = rounded / Value(inverses)
+        # A mask after the softmax makes zeros even of a row of NaNs.
+        self._take_results(node, outputs, 3, where(scales.equal(scales), scales, 1))
+        return rounded.node, reach
 
     def _reach_of(self, members: Sequence[Node]) -> list[Node]:
         softmax = ("times", self._body.softmax)
@@ -182,11 +194,19 @@ class _Rewrite:
         node = _pass(body, [body.of(x.member) for x in readers], readers, role, reach)
         self._take_results(node, readers, 0)
 
-    def _take_results(self, node: AttentionNode, readers: Sequence[_Product], first: int) -> None:
+    def _take_results(
+        self,
+        node: AttentionNode,
+        readers: Sequence[_Product],
+        first: int,
+        scales: Value | None = None,
+    ) -> None:
         batch, rows, _ = node.attention.grid
         for k, x in enumerate(readers, first):
             shape = (batch // x.heads, rows, x.heads, x.values.shape[2])
             result = Value(ResultNode((node,), shape, FLOAT32, k)).transpose([0, 2, 1, 3])
+            if scales is not None:
+                result = result * scales.reshape([*result.shape[:3], 1])
             self._new[x.node] = x.finish(result).reshape(x.node.shape).node
 
     def _bias_gradient(self, node: Node) -> None:

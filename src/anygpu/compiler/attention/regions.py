@@ -10,10 +10,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from anygpu.compiler.attention.softmax import Softmax, softmax_of
 from anygpu.ir.dtypes import FLOAT32
-from anygpu.ir.graph import Graph, Node, Op, ReduceNode, ViewNode, function_of, in_order
+from anygpu.ir.graph import Graph, Node, Op, ReduceNode, ViewNode, in_order
 from anygpu.ir.symbolic.positions import axes
-from anygpu.ir.symbolic.sizes import Shape, Size, hint, same, same_shape
+from anygpu.ir.symbolic.sizes import Shape, Size, hint, product, same, same_shape
 from anygpu.kernels.profile import Profile
 
 POINTWISE = (Op.APPLY, Op.CAST, Op.BITCAST)
@@ -26,15 +27,6 @@ _LARGE = 1 << 24  # scores, from which their memory matters more than the speed
 
 class Unsuited(Exception):
     """The scores are better stored, or must be."""
-
-
-@dataclass(frozen=True)
-class Softmax:
-    scores: Node
-    maximum: Node
-    powers: Node
-    total: Node
-    weights: Node
 
 
 @dataclass
@@ -53,7 +45,7 @@ class Region:
 
 def regions_of(graph: Graph, profile: Profile) -> Iterator[tuple[Region, Uses]]:
     nodes = graph.nodes()
-    softmaxes = [x for x in map(_softmax, nodes) if x]
+    softmaxes = [x for x in map(softmax_of, nodes) if x]
     if softmaxes:
         uses = Uses(graph, nodes, softmaxes)
         for softmax in softmaxes:
@@ -65,47 +57,27 @@ def regions_of(graph: Graph, profile: Profile) -> Iterator[tuple[Region, Uses]]:
             yield region, uses
 
 
-def _softmax(weights: Node) -> Softmax | None:
-    if function_of(weights) != "divide" or weights.dtype != FLOAT32:
-        return None
-    powers, totals = weights.operands
-    if function_of(powers) != "exp" or function_of(powers.operands[0]) != "subtract":
-        return None
-    scores, maxima = powers.operands[0].operands
-    maximum, total = _spread(maxima, "maximum", scores), _spread(totals, "add", powers)
-    return Softmax(scores, maximum, powers, total, weights) if maximum and total else None
-
-
-def _spread(node: Node, function: str, of: Node) -> Node | None:
-    """The reduction along the last axis of `of` that this node repeats along that axis."""
-    if not isinstance(node, ViewNode) or (kept := node.operands[0]).op is not Op.RESHAPE:
-        return None
-    total = kept.operands[0]
-    if not isinstance(total, ReduceNode) or total.function != function:
-        return None
-    source = total.operands[0]
-    is_cast_again = source.op is of.op is Op.CAST and source.operands == of.operands
-    is_spread = (
-        (source is of or is_cast_again)
-        and total.axes == (of.rank - 1,)
-        and same_shape(kept.shape, (*of.shape[:-1], 1))
-        and same_shape(node.coordinates, (*axes(of.shape)[:-1], 0))
-    )
-    return total if is_spread else None
-
-
 def _turns(node: Node) -> bool | None:
-    """Whether a node swaps its operands' last two axes. None if it moves elements otherwise."""
+    """Whether a node swaps its operands' rows and columns. None if it moves elements otherwise."""
+    count = _swapped(node)
+    return None if count is None else count > 0
+
+
+def _swapped(node: Node) -> int | None:
+    """How many last axes change places with as many before them. Axes of size 1 do not count."""
     if node.op in POINTWISE or node.op is Op.RESHAPE:
-        return False
+        return 0
     if not isinstance(node, ViewNode) or hint(node.size) != hint(node.operands[0].size):
         return None
     own = tuple(x for x in axes(node.shape) if not same(x, 0))
     pairs = zip(node.coordinates, node.operands[0].shape, strict=True)
     read = tuple(x for x, size in pairs if not same(size, 1))
     if same_shape(own, read):
-        return False
-    return True if same_shape((*own[:-2], *own[:-3:-1]), read) else None
+        return 0
+    for n in range(1, len(own) // 2 + 1):
+        if same_shape((*own[: -2 * n], *own[-n:], *own[-2 * n : -n]), read):
+            return n
+    return None
 
 
 class Uses:
@@ -175,7 +147,8 @@ def _grown(softmax: Softmax, uses: Uses) -> Region:
     _require(any(x.op is Op.CONTRACT for x in region.readers))
     _require(region.gradients.issuperset(region.wanted))
     _require(members.keys().isdisjoint(region.readers))
-    _require(_stays_inside(softmax.maximum, region, uses))
+    statistics = [softmax.maximum, *[softmax.total] * bool(softmax.logsumexp)]
+    _require(all(_stays_inside(x, region, uses) for x in statistics))
     return region
 
 
@@ -192,7 +165,8 @@ def _stays_inside(node: Node, region: Region, uses: Uses) -> bool:
     """A kernel keeps an infinite maximum as NaN, which only the softmax cannot tell."""
     if node in region.members:
         return True
-    is_passed_on = node is region.softmax.maximum or node.op in (*POINTWISE, Op.VIEW, Op.RESHAPE)
+    is_statistic = node in (region.softmax.maximum, region.softmax.total)
+    is_passed_on = is_statistic or node.op in (*POINTWISE, Op.VIEW, Op.RESHAPE)
     return (
         is_passed_on
         and node not in uses.roots
@@ -205,7 +179,7 @@ def _check_sizes(region: Region, profile: Profile) -> None:
     batch, queries, keys = region.grid
     sides: list[Size] = sorted([queries, keys], key=lambda x: not isinstance(x, int))
     _require(all(side >= _SHORTEST for side in sides))
-    _require(region.softmax.scores.shape[-1] == keys)
+    _require(product(region.softmax.scores.shape[region.softmax.total.rank :]) == keys)
     widths = []
     for node, turned in region.members.items():
         if node.op is Op.CONTRACT:
@@ -213,8 +187,10 @@ def _check_sizes(region: Region, profile: Profile) -> None:
             widths.append(node.operands[0].shape[2])
         elif node.op is Op.VIEW:
             _require(node.size == node.operands[0].size)
-            last = tuple(x for x in node.shape if not same(x, 1))[-2:]
-            _require(not _turns(node) or last == region.shape(turned)[1:])
+            if n := _swapped(node):
+                sizes = [x for x in node.shape if not same(x, 1)]
+                last = product(sizes[-2 * n : -n]), product(sizes[-n:])
+                _require(last == region.shape(turned)[1:])
     for node in region.readers:
         if node.op is Op.CONTRACT:
             (member, *others) = (x for x in node.operands if x in region.members)
