@@ -12,6 +12,7 @@ from anygpu.compiler.fusion.stages import is_given
 from anygpu.compiler.launches import launches_of
 from anygpu.compiler.loops.blocks import hoist_out_of_loops
 from anygpu.compiler.loops.gates import gate_loops
+from anygpu.compiler.loops.masked_rows import flag_masked_rows
 from anygpu.compiler.loops.prune import prune_loops
 from anygpu.compiler.passes.activation_masks import recompute_masks
 from anygpu.compiler.passes.broadcasts import hoist_above_broadcasts
@@ -57,7 +58,8 @@ def optimize(graph: Graph, profile: Profile) -> Graph:
     graph = simplify(hoist_above_broadcasts(graph))
     graph = gate_loops(graph)
     graph = take_statistics_at_once(graph)
-    return recompute_masks(graph)
+    graph = recompute_masks(graph)
+    return flag_masked_rows(graph) if profile.is_gpu and has_loops(graph) else graph
 
 
 def compile_graph(graph: Graph, profile: Profile) -> Program:

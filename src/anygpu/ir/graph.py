@@ -148,7 +148,11 @@ DEVIATIONS = ("deviations", "squared_deviations")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ContractNode(Node):
-    """[batch, m, k] times [batch, k, n]; see `build.contract`."""
+    """[batch, m, k] times [batch, k, n]; see `build.contract`.
+
+    The compiler's last pass may add a third operand, with a flag for each of the m rows. Where
+    that is false, the row of the result may be zeros instead.
+    """
 
     op = Op.CONTRACT
     is_masked: bool

@@ -222,6 +222,7 @@ class Contraction:
     skips_zero_rows: bool = False  # whether those of `b` may be left out
     sample: Sample | None = None  # to sum over m, as `ColumnSums` does; the batch is then 1
     iterations: Size = 1  # of a masked loop, if k walks those and within each its rows
+    is_wanted: Element | None = None  # by m; where it is false, the totals may be zeros instead
 
     @property
     def sampled(self) -> list[Element]:

@@ -315,7 +315,7 @@ class _Group:
         return Sort(tuple(rows), along, head.shape[-1], self.read(head.operands[0], *at), target)
 
     def contraction(self, head: ContractNode) -> Contraction:
-        a, b = head.operands
+        a, b, *flags = head.operands
         extents = (*head.shape, a.shape[2])
         loops = [Axis(name, as_factor(size)) for name, size in zip("gmnk", extents, strict=True)]
         batch, m, n, k = (0 if same(axis.extent, 1) else axis.expr() for axis in loops)
@@ -326,6 +326,8 @@ class _Group:
         work = Contraction(
             loops[0], loops[1], loops[2], loops[3], left, right, stores, head.is_masked, sample
         )
+        if flags:
+            work = replace(work, is_wanted=self.read(flags[0], *unravel(m, flags[0].shape)))
         return replace(work, iterations=_iterations(b)) if head.is_masked else work
 
     def reduction(self, head: ReduceNode) -> Reduction:

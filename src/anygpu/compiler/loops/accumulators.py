@@ -33,7 +33,7 @@ def accumulators(body: Graph, carried: int) -> list[int]:
 
 def factors(product: Node) -> tuple[Node, Node]:
     """Both with the summed axis before the other."""
-    left, right = product.operands
+    left, right = product.operands[:2]
     return Value(left).transpose([0, 2, 1]).node, right
 
 

@@ -57,6 +57,7 @@ def _reads(node: Node, offset: Size) -> Iterator[tuple[Node, Size]]:
         case ContractNode():
             k = axes(node.operands[0].shape, "any")[2]
             coordinates = [(where[0], where[1], k), (where[0], k, where[2])]
+            coordinates += [unravel(where[1], flags.shape) for flags in node.operands[2:]]
         case ConcatNode():
             before, after = where[: node.axis], where[node.axis + 1 :]
             coordinates = [

@@ -30,7 +30,7 @@ def _expanded(node: Node) -> Node:
 
 
 def as_sum_of_products(node: Node) -> Node:
-    a, b = map(Value, node.operands)
+    a, b = map(Value, node.operands[:2])
     (batch, m, n), k = node.shape, a.shape[2]
     left = a.view([batch, m, k, n], lambda i, row, depth, _: (i, row, depth))
     right = b.view([batch, m, k, n], lambda i, _, depth, column: (i, depth, column))

@@ -13,6 +13,7 @@ from anygpu.kernels.schedules import columns, reduce
 from anygpu.kernels.schedules.cpu import contract as contract_cpu
 from anygpu.kernels.schedules.gpu import contract as contract_gpu
 from anygpu.kernels.schedules.gpu import tilings
+from anygpu.kernels.schedules.gpu.row_order import RowOrder
 from anygpu.kernels.section import Section, Tunable
 from anygpu.kernels.work import (
     Apply,
@@ -32,10 +33,12 @@ def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
         sums = Reduction((work.batch, work.m, work.n), work.stores, (work.k,), "add", term)
         return _finished(sums, work, title, profile)
     sections = with_choice(work, title, profile, ())
-    tunable = Tunable(_key(work, sections), work, title)
+    # Tuning times all rows, since its made-up inputs are no mask.
+    tunable = Tunable(_key(work, sections), replace(work, is_wanted=None), title)
     if choice := profile.choices.get(tunable.key):
         sections = with_choice(work, title, profile, choice)
-    return [replace(sections[0], tunable=tunable), *sections[1:]]
+    main = sections[1 if RowOrder.of(work) else 0]
+    return [replace(x, tunable=tunable) if x is main else x for x in sections]
 
 
 def _key(work: Contraction, sections: Sequence[Section]) -> str:
@@ -65,11 +68,14 @@ def with_choice(work: Contraction, title: str, profile: Profile, choice: Choice)
             length = tilings.part_length(work.k.extent, parts) if parts > 1 else None
     if length is None and work.sample and tiling.columns > tiling.group:
         length = work.k.extent  # the epilogue needs a work-item for each column's sums
+    order = RowOrder.of(work)
+    before = [order.section(profile)] if order else []
     if length is None:
-        return [contract_gpu.schedule(work, tiling, Axis("part", 1), work.k.extent, title)]
+        whole = contract_gpu.schedule(work, tiling, Axis("part", 1), work.k.extent, title, order)
+        return [*before, whole]
     split, part, finish = _in_parts(work, length)
-    first = contract_gpu.schedule(split, tiling, part, length, f"{title}_part")
-    return [first, *_finished(finish, work, title, profile)]
+    first = contract_gpu.schedule(split, tiling, part, length, f"{title}_part", order)
+    return [*before, first, *_finished(finish, work, title, profile)]
 
 
 def _finished(finish: Reduction, work: Contraction, title: str, profile: Profile) -> list[Section]:

@@ -15,6 +15,7 @@ from anygpu.kernels.language import Builder, Operands, Pointer, Tile, Value, ind
 from anygpu.kernels.language.matrix import STEP, MatrixCore, MatrixTile, Panel
 from anygpu.kernels.schedules.gpu.epilogue import Epilogue, Share
 from anygpu.kernels.schedules.gpu.masked import Vote, row_by_row, skips_slabs
+from anygpu.kernels.schedules.gpu.row_order import RowOrder
 from anygpu.kernels.schedules.gpu.slabs import Operand, Slab
 from anygpu.kernels.schedules.gpu.tilings import PADDING, Tiling
 from anygpu.kernels.schedules.shared.product import tiled_product
@@ -25,8 +26,10 @@ from anygpu.kernels.work import Contraction, PartialSums, effort
 _Layout: TypeAlias = tuple[Pointer, Callable[[Size, Size], Size]]
 
 
-def schedule(work: Contraction, tiling: Tiling, part: Axis, length: Size, title: str) -> Section:
-    """Each part of k has this length, and is summed on its own."""
+def schedule(
+    work: Contraction, tiling: Tiling, part: Axis, length: Size, title: str, order: RowOrder | None
+) -> Section:
+    """Each part of k has this length, and is summed on its own. Tiles take the rows in `order`."""
     kernel, m, n, k = Builder(unsigned=True), work.m.extent, work.n.extent, work.k.extent
     rows, columns, group = tiling.rows, tiling.columns, tiling.group
     items = part.extent * tiling.tiles(work) * group
@@ -43,12 +46,15 @@ def schedule(work: Contraction, tiling: Tiling, part: Axis, length: Size, title:
     core = MatrixCore(kernel, instruction, slot, group) if instruction else None
     vote = Vote(kernel, slot) if skips_slabs(work, tiling) else None
     walked = row_by_row(work) if vote else work
-    loop = MainLoop(kernel, walked, tiling, slot, (top, left), words, core)
+    loop = MainLoop(kernel, walked, tiling, slot, (top, left), words, core, order)
     partials = PartialSums.of(work.sample, down.extent, n) if work.sample else None
     epilogue = Epilogue(
-        kernel, work, top, left, rows, columns, loop.share, slot, group, words, partials
+        kernel, work, top, left, rows, columns, loop.share, slot, group, words, partials, order
     )
-    tiled_product(kernel, loop.tile, loop.loads(start, back, vote), epilogue)
+    loads = loop.loads(start, back, vote)
+    tiled_product(
+        kernel, loop.tile, order.if_wanted(kernel, top, loads) if order else loads, epilogue
+    )
 
     total = work.batch.extent * m * n * (k + effort(work.stores, *work.sampled))
     lines = ceil_div(k, tiling.depth) * tiling.depth
@@ -73,9 +79,10 @@ class MainLoop:
         corner: tuple[Size, Size],
         words: Pointer,
         core: MatrixCore | None,
+        order: RowOrder | None = None,
     ) -> None:
         self._kernel, self._k, self._depth = kernel, work.k.extent, tiling.depth
-        a = Operand(work.a, work.m, work.k, corner[0], tiling.rows)
+        a = Operand(work.a, work.m, work.k, corner[0], tiling.rows, order)
         b = Operand(work.b, work.n, work.k, corner[1], tiling.columns)
         memory = (words, words + tiling.slab_words[0])
         self._inner: _ByWaves | _ByItems = (

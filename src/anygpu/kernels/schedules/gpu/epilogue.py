@@ -27,6 +27,7 @@ from anygpu.kernels.language import (
 )
 from anygpu.kernels.schedules.gpu.columns import Grid
 from anygpu.kernels.schedules.gpu.packed import WIDTH, Packed, packs, packs_if_guarded
+from anygpu.kernels.schedules.gpu.row_order import RowOrder
 from anygpu.kernels.schedules.shared.columns import RunningSums
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.work import Contraction, Load, PartialSums, Sample, effort, elements_of
@@ -59,6 +60,7 @@ class Epilogue:
     group: int
     words: Pointer  # local memory, which is free by now
     partials: PartialSums | None = None  # for the work's sample; each tile's rows are a part
+    order: RowOrder | None = None  # if `top` and the tile's rows are places in that
 
     def __call__(self, totals: Fragment) -> None:
         if self.partials and self.work.sample:
@@ -97,7 +99,8 @@ class Epilogue:
         kernel, work = self.kernel, self.work
         with kernel.when(self._is_inside(row, column)):
             if row is not None:
-                kernel.define(work.m, self.top + row)
+                place = self.top + row
+                kernel.define(work.m, self.order.row(kernel, place) if self.order else place)
             if width == 1:
                 kernel.define(work.n, self.left + column)
                 yield Emitter(kernel)

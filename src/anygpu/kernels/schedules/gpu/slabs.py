@@ -25,6 +25,7 @@ from anygpu.kernels.language import (
 )
 from anygpu.kernels.language.matrix import as_tf32, as_words, from_words, run_width
 from anygpu.kernels.schedules.gpu.packed import WIDTH, Packed, packs
+from anygpu.kernels.schedules.gpu.row_order import RowOrder
 from anygpu.kernels.schedules.gpu.tilings import Tiling, halves_per_load, inner_axis
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.schedules.shared.halves import bits_of, common_half
@@ -49,6 +50,7 @@ class Operand:
     k: Axis
     origin: Size
     span: int
+    order: RowOrder | None = None  # of the lines, whose memory must then run along k
 
     @property
     def is_along_k(self) -> bool:
@@ -109,6 +111,11 @@ class Slab:
                     [kernel.variable(name, type_, 0) for _ in range(loads)],
                 )
             )
+        self._ordered: dict[str, Value] = {}  # the patches' lines, looked up before the main loop
+        if operand.order:
+            for line in (operand.origin + patch.line for patch in self.patches):
+                row = operand.order.row(kernel, least(line, operand.axis.extent - 1))
+                self._ordered[str(line)] = kernel.let(row, "ordered")
 
     def fetch(self, front: Size, count: Size | None = None) -> None:
         """Positions past an edge read the last element. From `count` on, k gives zeros."""
@@ -133,7 +140,8 @@ class Slab:
         kernel, operand, width = self.kernel, self.operand, self.width
         filled, line = self.tiling.depth if count is None else count, operand.origin + line
         if self.along_k:
-            kernel.define(operand.axis, least(line, operand.axis.extent - 1))
+            nearest = least(line, operand.axis.extent - 1)
+            kernel.define(operand.axis, self._ordered[str(line)] if operand.order else nearest)
             inner, at = operand.k, front // width + least(depth // width, filled // width - 1)
         else:
             kernel.define(operand.k, front + least(depth, filled - 1))
