@@ -8,7 +8,7 @@ from graphs import graph_of
 
 from anygpu.compiler.loops import blocks, masked_rows, specialized
 from anygpu.compiler.program import compile_graph, optimize
-from anygpu.ir.compose import full, item, matmul, parameter, where
+from anygpu.ir.compose import full, item, matmul, narrow, parameter, where
 from anygpu.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from anygpu.ir.graph import Graph, Op
 from anygpu.ir.loops import loop
@@ -139,6 +139,29 @@ def test_each_block_of_iterations_has_its_own_rows(device_as, monkeypatch):
     graph = graph_of(both_ways, arrays)
     assert orderings(graph, gpu.profile) == 8  # the last block is shorter
     assert_right(standalone.run(gpu, graph, arrays), arrays)
+
+
+def test_a_gradient_may_read_the_last_columns_of_what_was_saved():
+    """As a GRU's does. Unless that is seen to be masked too, the first loop skips nothing."""
+
+    def function(x, flags, w, u, v):
+        (length, rows, _), half = x.shape, u.shape[0] // 2
+
+        def on(t):
+            return flags.view([rows, 1], lambda row, _: [row, t])
+
+        def forth(t, state):
+            z = matmul(item(x, t), w) + matmul(state[0], u)
+            return [where(on(t), z, state[0])], [z]
+
+        def back(t, state):
+            later = narrow(item(saved, length - 1 - t), 1, half, half)
+            return [where(on(length - 1 - t), later * state[0], state[0])], []
+
+        _, (saved,) = loop(length, [full([rows, 2 * half], 0, x.dtype)], forth)
+        return loop(length, [full([rows, half], 1, x.dtype)], back)[0]
+
+    assert orderings(graph_of(function, inputs(9, 7)), PROFILES["gfx803"]) == 1
 
 
 def reading(read=item, idle=lambda z, h: h, padding=0, also=lambda z, run: []):

@@ -14,7 +14,7 @@ from anygpu.ir.compose import matmul, where
 from anygpu.ir.graph import Graph, Node, Op, ResultNode, in_order
 from anygpu.ir.loops import Gate, Loop, LoopNode, OpenLoop, has_loops
 from anygpu.ir.symbolic.positions import axes
-from anygpu.ir.symbolic.sizes import Size, same, substitute
+from anygpu.ir.symbolic.sizes import Atom, Axis, Size, leaves, same, substitute
 from anygpu.ir.value import Value
 
 _VIEWS = (Op.VIEW, Op.RESHAPE)
@@ -69,6 +69,13 @@ def replayed_body(loop: Loop) -> Graph:
 
 def _has_product(node: Node) -> bool:
     return any(x.op is Op.CONTRACT for x in in_order([node]))
+
+
+def _stacked_row(offset: Size, each: int) -> Size:
+    """`offset // each`, in a form that also simplifies for the later columns of a row."""
+    first: dict[Atom, Size] = {x: 0 for x in leaves(offset) if isinstance(x, Axis)}
+    whole = substitute(offset, first) // each
+    return whole + (offset - whole * each) // each
 
 
 class _Finder:
@@ -137,7 +144,7 @@ class _Finder:
         for read in reads:
             if read.op is not Op.VIEW or not each:
                 return False
-            place = origin(read, rows, reader.outer)[1] // each
+            place = _stacked_row(origin(read, rows, reader.outer)[1], each)
             flag = substitute(writer.mask.offset, {writer.loop.iteration: place // rows})
             if not same(place % rows, row_of(rows)) or not same(flag, reader.mask.offset):
                 return False

@@ -37,7 +37,7 @@ def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
     tunable = Tunable(_key(work, sections), replace(work, is_wanted=None), title)
     if choice := profile.choices.get(tunable.key):
         sections = with_choice(work, title, profile, choice)
-    main = sections[1 if RowOrder.of(work) else 0]
+    main = sections[1 if profile.is_gpu and RowOrder.of(work) else 0]
     return [replace(x, tunable=tunable) if x is main else x for x in sections]
 
 

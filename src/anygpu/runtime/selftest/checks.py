@@ -7,7 +7,7 @@ makes every order of a sum give the same bits, and then a result must equal NumP
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -196,7 +196,13 @@ def _products() -> Iterator[Check]:
         left, right = (x.reshape([1, x.shape[0] * x.shape[1], x.shape[2]]) for x in (a, b))
         return [Value(build.contract(left.transpose([0, 2, 1]).node, right.node, is_masked=True))]
 
+    def flagged(a: Value, b: Value, marks: Value) -> Values:
+        flags = marks < -1
+        product = build.contract(where(flags, a, 0).node, b.node)
+        return [Value(replace(product, operands=(*product.operands, flags.node)))]
+
     family = "contraction"
+    yield Check(family, "masked rows", flagged, _floats((1, 267, 9), (1, 9, 12), (267, 1)))
     yield Check(family, "masked iterations", masked, _floats((37, 3, 12), (37, 3, 20)))
     yield Check(family, "ragged", layer, _floats((67, 19), (19, 35), (35,)))
     yield Check(family, "in vectors", layer, _floats((36, 24), (24, 68), (68,)))
