@@ -51,10 +51,7 @@ def schedule(
     epilogue = Epilogue(
         kernel, work, top, left, rows, columns, loop.share, slot, group, words, partials, order
     )
-    loads = loop.loads(start, back, vote)
-    tiled_product(
-        kernel, loop.tile, order.if_wanted(kernel, top, loads) if order else loads, epilogue
-    )
+    tiled_product(kernel, loop.tile, loop.loads(start, back, vote), epilogue)
 
     total = work.batch.extent * m * n * (k + effort(work.stores, *work.sampled))
     lines = ceil_div(k, tiling.depth) * tiling.depth
@@ -92,6 +89,7 @@ class MainLoop:
         )
         self._slabs = [Slab(kernel, *x, tiling, slot) for x in (("next_a", a), ("next_b", b))]
         self.tile, self.share = self._inner.tile, self._inner.share
+        self._is_skipped = order.is_skipped(kernel, corner[0]) if order else 0
 
     def loads(self, start: Size, back: Size, vote: Vote | None = None) -> Iterator[Operands]:
         """The short slab comes first, so that the loop needs no test for the end of k."""
@@ -101,7 +99,8 @@ class MainLoop:
         for slab in self._slabs:
             slab.fetch(start, short)
         second = start + (depth if short is None else short)
-        with kernel.loop(Axis("front", k + 1), second, back + 1, depth, unroll=1) as front:
+        stop = (back + 1) * (1 - self._is_skipped)  # PoCL 3.1 miscompiles a branch around this
+        with kernel.loop(Axis("front", k + 1), second, stop, depth, unroll=1) as front:
             for slab, layout in zip(self._slabs, self._inner.layouts, strict=True):
                 slab.place(*layout)
             if vote:

@@ -6,12 +6,11 @@ the wanted rows before the others, and tiles take their rows from that list. No 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anygpu.ir.dtypes import INT64
 from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, least
-from anygpu.kernels.language import INDEX, Builder, Operands, Value, index, select
+from anygpu.kernels.language import INDEX, Builder, Value, index, select
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.gpu.tilings import inner_axis
 from anygpu.kernels.schedules.shared.emit import Emitter
@@ -54,14 +53,13 @@ class RowOrder:
                 before += 1
         with kernel.when(index(slot.expr()).equals(group - 1)):
             rows[count] = before.cast(rows.element)
+        kernel.barrier()  # without it, PoCL 3.1 loses that store when sections share a kernel
         return kernel.finish("order_rows", group, 8 * count + group * group, group)
 
     def row(self, kernel: Builder, place: Size) -> Value:
         return kernel.buffer(self.rows)[place].cast(INDEX)
 
-    def if_wanted(
-        self, kernel: Builder, top: Size, loads: Iterator[Operands]
-    ) -> Iterator[Operands]:
-        """A tile's main loop, which runs if its first row is wanted. The whole group agrees."""
-        with kernel.when(index(top) < self.row(kernel, self.m.extent)):
-            yield from loads
+    def is_skipped(self, kernel: Builder, top: Size) -> Size:
+        """1 for a tile whose first row is not wanted, and otherwise 0."""
+        is_wanted = index(top) < self.row(kernel, self.m.extent)
+        return kernel.define(Axis("is_skipped", 2), select(is_wanted, index(0), index(1)))
