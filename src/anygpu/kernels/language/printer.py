@@ -347,7 +347,8 @@ def kernel_text(
     if len(chains) == 1:
         lines += _chain_lines(sections, regions, names, "get_global_id(0)", group, profile)
     else:  # a launch may come in pieces, whose groups each count from 0
-        lines.append(f"index work_group = get_global_offset(0) / {group} + get_group_id(0);")
+        # Were it signed, Intel's CPU compiler would run `if (item == 0)` once for each vector.
+        lines.append(f"uindex work_group = get_global_offset(0) / {group} + get_group_id(0);")
         first_item = f"work_group * {group} + get_local_id(0)"
         for chain in chains:
             items = chain[0].items if len(chain) == 1 else 1
