@@ -126,7 +126,7 @@ def test_inspect_names_a_kernel_that_misses_an_aim(capsys):
 def test_the_baseline_has_each_model_and_fails_only_what_got_worse():
     baseline = json.loads((TOOLS / "baseline.json").read_text())
     tool = runpy.run_path(TOOLS / "baseline.py")
-    assert {*baseline} == {f"{x} for {y}" for x in models.MODELS for y in tool["TARGETS"]}
+    assert {*baseline} == {f"{x} for {y}" for x, y in tool["QUICK"] + tool["OTHERS"]}
     regressions, old = tool["regressions"], baseline.popitem()[1]
     assert not list(regressions(old, {name: figure // 2 for name, figure in old.items()}))
     for name, figure in old.items():

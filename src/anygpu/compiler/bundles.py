@@ -17,7 +17,7 @@ from anygpu.kernels.work import Buffer, looks_within
 _SMALL_BYTES = 24 << 20  # of a kernel's tensors; with more, its launch costs under a tenth
 _SHARED_BYTES = 1 << 16  # neighbours may both read this much
 _REACH = 24  # launches by which a kernel may move; its tensors live that much longer
-_ARGUMENTS = 352  # bytes
+_ARGUMENTS = 272  # bytes
 _MOST_LINES = 1500  # build time grows faster than a kernel's length
 
 

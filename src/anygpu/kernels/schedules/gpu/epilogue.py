@@ -30,9 +30,19 @@ from anygpu.kernels.schedules.gpu.packed import WIDTH, Packed, packs, packs_if_g
 from anygpu.kernels.schedules.gpu.row_order import RowOrder
 from anygpu.kernels.schedules.shared.columns import RunningSums
 from anygpu.kernels.schedules.shared.emit import Emitter
-from anygpu.kernels.work import Contraction, Load, PartialSums, Sample, effort, elements_of
+from anygpu.kernels.work import (
+    Apply,
+    Contraction,
+    Element,
+    Load,
+    PartialSums,
+    Sample,
+    effort,
+    elements_of,
+)
 
 _MOST_IN_FLIGHT = 16  # registers that wait for loads
+_LONG_FUNCTIONS = ("erf", "erfc")
 _LONGEST = 256  # operations on vectors in one iteration
 
 
@@ -122,8 +132,7 @@ class Epilogue:
     def _in_vectors(self, totals: Fragment) -> None:
         """All loads of a band of rows are under way before the first is used."""
         work, share, (rows, vectors, (_, width, _), _) = self.work, self.share, totals.tile
-        elements = elements_of(store.element for store in work.stores)
-        direct = (x for x in elements if isinstance(x, Load) and not x.operands)  # no gathers
+        direct = _loads_to_start_early([store.element for store in work.stores])
         loads = [x for x in direct if work.n in leaves(x.offset)]
         by_row = [x for x in loads if work.m in leaves(x.offset)]
         by_column = [x for x in loads if x not in by_row]
@@ -170,8 +179,7 @@ class Epilogue:
         grid = Grid(kernel, self.slot, down, across, width, self.left, self.words)
         takes_part: Condition = down * across == self.group or index(self.slot) < down * across
         sums, turns = RunningSums(kernel, sample, width), lines // down
-        elements = elements_of([*work.sampled, *(store.element for store in work.stores)])
-        loads = [x for x in elements if isinstance(x, Load) and not x.operands]
+        loads = _loads_to_start_early([*work.sampled, *(store.element for store in work.stores)])
         early = [x for x in loads if {work.m, work.n} <= {*leaves(x.offset)}]
 
         def finish(row: Size, line: Size, ahead: Mapping[Load, Variable]) -> None:
@@ -213,6 +221,14 @@ class Epilogue:
                 passed = kernel.let(self.words[place].reinterpret(type_), "total")
                 emitter.run(self.work.stores, passed)
             kernel.barrier()
+
+
+def _loads_to_start_early(roots: Sequence[Element]) -> list[Load]:
+    """No gathers, and none beside a function that needs the registers and outlasts a load."""
+    elements = list(elements_of(roots))
+    if any(isinstance(x, Apply) and x.function in _LONG_FUNCTIONS for x in elements):
+        return []
+    return [x for x in elements if isinstance(x, Load) and not x.operands]
 
 
 def _registers(loads: Sequence[Load]) -> int:

@@ -173,7 +173,8 @@ def _square(group: int) -> int:
 def _fitted(tiling: Tiling, profile: Profile) -> Tiling:
     while tiling.local_bytes > profile.local_bytes and tiling.depth > 4:
         tiling = replace(tiling, depth=tiling.depth // 2)
-    return tiling
+    is_crowded = tiling.words_in_flight > profile.registers // 4 and tiling.depth > 8
+    return replace(tiling, depth=tiling.depth // 2) if is_crowded and tiling.pack == 1 else tiling
 
 
 def _deepened(tiling: Tiling, work: Contraction, profile: Profile) -> Tiling:
