@@ -36,6 +36,15 @@ PRELUDE = """\
 #define convert_long4(x) (convert_long4(x) + (long)(get_work_dim() - 1))
 #define convert_long8(x) (convert_long8(x) + (long)(get_work_dim() - 1))
 #endif
+#ifdef POCL_DEVICE_ADDRESS_BITS
+// In a shared launch, PoCL 3.1 miscompiles a branch with barriers unless all paths meet at one.
+// A work-group that has run its section goes on with a number that no later section has.
+#define LEAVE barrier(CLK_LOCAL_MEM_FENCE)
+#define REJOIN barrier(CLK_LOCAL_MEM_FENCE)
+#else
+#define LEAVE return
+#define REJOIN
+#endif
 #ifdef __clang__
 #define ROLLED _Pragma("clang loop vectorize(disable) unroll(disable)")
 #define PREFETCH(address) __builtin_prefetch(address)

@@ -302,11 +302,12 @@ def _chain_lines(
     chain: Sequence[Section],
     regions: Mapping[Buffer, int],
     names: Mapping[str, str],
-    first_item: str,
     group: int,
     profile: Profile,
+    is_alone: bool,
 ) -> list[str]:
     lines: list[str] = []
+    first_item = "get_global_id(0)" if is_alone else f"work_group * {group} + get_local_id(0)"
     for section in chain:
         items = names.get(str(section.items), str(section.items))
         opening = [
@@ -318,9 +319,12 @@ def _chain_lines(
         opening += [f"const index n{k} = {names[str(x)]};" for k, x in enumerate(section.sizes)]
         if len(chain) == 1:
             opening.append(f"const index item = {first_item};")
-            if not same(section.items % group, 0):
-                opening.append(f"if (item >= {items}) return;")
-            return [*opening, *(line for line in section.body if not _is_local(line))]
+            body = [line for line in section.body if not _is_local(line)]
+            if same(section.items % group, 0):
+                return [*opening, *body]
+            if is_alone:
+                return [*opening, f"if (item >= {items}) return;", *body]
+            return [*opening, f"if (item < {items}) {{", *_indented(body), "}"]
         start = "get_local_id(0)" if profile.is_gpu else "0"
         opening.append(f"for (index item = {start}; item < {items}; item += {group}) {{")
         inside = [*opening, *_indented(section.body), "}"]
@@ -345,19 +349,18 @@ def kernel_text(
     sections = [section for chain in chains for section in chain]
     lines = list(local_arrays(sections))
     if len(chains) == 1:
-        lines += _chain_lines(sections, regions, names, "get_global_id(0)", group, profile)
+        lines += _chain_lines(sections, regions, names, group, profile, is_alone=True)
     else:  # a launch may come in pieces, whose groups each count from 0
         # Were it signed, Intel's CPU compiler would run `if (item == 0)` once for each vector.
         lines.append(f"uindex work_group = get_global_offset(0) / {group} + get_group_id(0);")
-        first_item = f"work_group * {group} + get_local_id(0)"
         for chain in chains:
             items = chain[0].items if len(chain) == 1 else 1
             count = str(ceil_div(items, group))
             if not isinstance(items, int):
                 count = f"({names[str(items)]} + {group - 1}) / {group}"
-            inside = _chain_lines(chain, regions, names, first_item, group, profile)
+            inside = _chain_lines(chain, regions, names, group, profile, is_alone=False)
             lines.append(f"if (work_group < {count}) {{  // {chain[0].title}")
-            lines += [*_indented([*inside, "return;"]), "}", f"work_group -= {count};"]
+            lines += [*_indented([*inside, "LEAVE;"]), "} REJOIN;", f"work_group -= {count};"]
         del lines[-1]
 
     parameters = [f"__global char *region{k}, const ulong offset{k}" for k in regions.values()]
