@@ -19,7 +19,6 @@ from anygpu.ir import compose
 from anygpu.ir.dtypes import BFLOAT16, FLOAT16
 from anygpu.kernels.profile import PROFILES
 from anygpu.kernels.schedules.gpu import tilings
-from anygpu.tensorflow.benchmark import models
 
 GCN = PROFILES["gfx803"]
 TOOLS = Path(__file__).parents[2] / "tools"
