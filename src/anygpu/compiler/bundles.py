@@ -17,7 +17,8 @@ from anygpu.kernels.work import Buffer, looks_within
 _SMALL_BYTES = 24 << 20  # of a kernel's tensors; with more, its launch costs under a tenth
 _SHARED_BYTES = 1 << 16  # neighbours may both read this much
 _REACH = 24  # launches by which a kernel may move; its tensors live that much longer
-_ARGUMENTS = 272  # bytes
+_ARGUMENTS, _SHORT_ARGUMENTS = 272, 352  # bytes; the second if no section has over _SHORT lines
+_SHORT = 36
 _MOST_LINES = 1500  # build time grows faster than a kernel's length
 
 
@@ -63,8 +64,11 @@ class _Launch:
 
 
 def _has_few_arguments(chains: Sequence[Sequence[Section]]) -> bool:
-    """All are loaded before the first branch, and AMD's cards have 104 registers for them."""
-    return len(chains) <= 2 or argument_bytes([x for chain in chains for x in chain]) <= _ARGUMENTS
+    """All are loaded before the first branch, and AMD's cards have 104 registers for them and
+    for a section's own scalars."""
+    sections = [section for chain in chains for section in chain]
+    limit = _SHORT_ARGUMENTS if all(len(x.body) <= _SHORT for x in sections) else _ARGUMENTS
+    return len(chains) <= 2 or argument_bytes(sections) <= limit
 
 
 def bundles(
