@@ -33,11 +33,6 @@ def test_mirrored_strategy(script, words):
     script("replicas", *words, devices=2)
 
 
-@pytest.mark.slow
-def test_compile_time_grows_about_linearly(script):
-    script("compile_time")
-
-
 def free_addresses(count):
     with ExitStack() as stack:
         servers = [

@@ -71,6 +71,10 @@ def _has_few_arguments(chains: Sequence[Sequence[Section]]) -> bool:
     return len(chains) <= 2 or argument_bytes(sections) <= limit
 
 
+def may_be_bundled(section: Section, profile: Profile) -> bool:
+    return profile.is_gpu and not profile.is_plain and _Launch.of([section]).is_small
+
+
 def bundles(
     launches: Sequence[Sequence[Section] | Repeat], profile: Profile
 ) -> list[list[Sequence[Section]] | Repeat]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
 
-from anygpu.compiler.bundles import bundles
+from anygpu.compiler.bundles import bundles, may_be_bundled
 from anygpu.compiler.fusion.order import Order
 from anygpu.kernels.kernel import ARGUMENT_BYTES, Launches, Repeat, argument_bytes, side_by_side
 from anygpu.kernels.profile import Profile
@@ -19,18 +19,27 @@ _LONGEST_CHAIN = 48  # sections; build time grows faster than a kernel's length
 _SLACK = 16  # a chained section stays chained until it has grown by this factor
 
 
+def _limit(profile: Profile) -> int:
+    """A GPU runs a chain on one compute unit, and a CPU on one core."""
+    return 128 * profile.group_size if profile.is_gpu else 1 << 20
+
+
+def _may_be_chained(section: Section, limit: int) -> bool:
+    return not section.group and looks_within(section.effort, limit)
+
+
+def runs_alone(section: Section, profile: Profile) -> bool:
+    """Whether it will be a kernel of its own, whatever its neighbours are."""
+    return not _may_be_chained(section, _limit(profile)) and not may_be_bundled(section, profile)
+
+
 def chains(
     sections: Mapping[int, Sequence[Section | Repeat]], order: Order, profile: Profile
 ) -> Launches:
-    # A GPU runs a chain on one compute unit, and a CPU on one core.
-    limit = 128 * profile.group_size if profile.is_gpu else 1 << 20
+    limit = _limit(profile)
 
     def is_small(section: Section | Repeat) -> bool:
-        return (
-            isinstance(section, Section)
-            and not section.group
-            and looks_within(section.effort, limit)
-        )
+        return isinstance(section, Section) and _may_be_chained(section, limit)
 
     def urgency(listed: Sequence[Section | Repeat]) -> int:
         """A small reduction, such as a check on an input, goes before the chain it would cut."""

@@ -9,27 +9,26 @@ from anygpu.compiler.attention.work import attention_work
 from anygpu.compiler.chains import chains
 from anygpu.compiler.fusion.column_sums import column_sum_sections
 from anygpu.compiler.fusion.fuse import Fusion, fuse_body
-from anygpu.compiler.fusion.generate import rows_title, scheduled, works_of
+from anygpu.compiler.fusion.generate import works_of
 from anygpu.compiler.fusion.inline import Inliner, Memory
 from anygpu.compiler.fusion.row_groups import RowGroup, join_rows
 from anygpu.compiler.loops.gates import replayed_body
 from anygpu.compiler.loops.pairs import is_loop, pair_loops
 from anygpu.compiler.loops.specialized import specialized
 from anygpu.compiler.passes.thin_products import expand_thin_products
+from anygpu.compiler.scheduler import Scheduler
 from anygpu.ir.attention import AttentionNode
 from anygpu.ir.graph import Op, ResultNode
 from anygpu.ir.loops import LoopNode
 from anygpu.ir.origins import origins_of
 from anygpu.ir.symbolic.positions import axes, ravel
 from anygpu.kernels.kernel import ARGUMENT_BYTES, Launches, Repeat, argument_bytes
-from anygpu.kernels.profile import Profile
-from anygpu.kernels.schedules import families
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer, Map, Store, loops_of
 from anygpu.messages import tracked
 
 
-def launches_of(fusion: Fusion, memory: Memory, profile: Profile) -> Launches:
+def launches_of(fusion: Fusion, memory: Memory, scheduler: Scheduler) -> Launches:
     stored = {
         (x.operands[0], x.index): b for x, b in fusion.buffers.items() if isinstance(x, ResultNode)
     }
@@ -37,8 +36,8 @@ def launches_of(fusion: Fusion, memory: Memory, profile: Profile) -> Launches:
     joined = join_rows(fusion, memory)
     for number, group in joined.items():
         members = [x for k in group.numbers for x in fusion.groups[k]]
-        sections[number] = _marked(_rows(group, fusion, memory, profile), origins_of(members))
-    summing = column_sum_sections(fusion, joined, memory, profile)
+        sections[number] = _marked(_rows(group, fusion, memory, scheduler), origins_of(members))
+    summing = column_sum_sections(fusion, joined, memory, scheduler)
     sections |= summing
     for number in tracked(
         "scheduling", sorted(fusion.order.before.keys() - joined.keys() - summing.keys())
@@ -53,17 +52,16 @@ def launches_of(fusion: Fusion, memory: Memory, profile: Profile) -> Launches:
                 for k, x in enumerate(loop.body.outputs)
             ]
             wanted = [k for k in range(len(results)) if (head, k) in stored]
-            sections[number] = _loop(head, results, wanted, memory, profile)
+            sections[number] = _loop(head, results, wanted, memory, scheduler)
         elif isinstance(head, AttentionNode):
-            work = attention_work(head, stored, memory)
-            sections[number] = families.schedule(work, work.title, profile)
+            sections[number] = scheduler.sections(attention_work(head, stored, memory))
         else:
             works = [] if head.op is Op.RESULT else works_of(members, memory)
-            sections[number] = [section for work in works for section in scheduled(work, profile)]
+            sections[number] = [section for work in works for section in scheduler.sections(work)]
         sections[number] = _marked(sections[number], origins_of(members))
-    pair_loops(sections, fusion.order, profile)
+    pair_loops(sections, fusion.order, scheduler.profile)
     _update_after_loops(sections, fusion)
-    return chains(sections, fusion.order, profile)
+    return chains(sections, fusion.order, scheduler.profile)
 
 
 def _update_after_loops(sections: Mapping[int, Sequence[Section | Repeat]], fusion: Fusion) -> None:
@@ -77,12 +75,12 @@ def _update_after_loops(sections: Mapping[int, Sequence[Section | Repeat]], fusi
                     fusion.order.connect(repeat, number, tight=False)
 
 
-def _rows(group: RowGroup, fusion: Fusion, memory: Memory, profile: Profile) -> list[Section]:
-    sections = families.schedule(group.work, rows_title(group.work), profile)
+def _rows(group: RowGroup, fusion: Fusion, memory: Memory, scheduler: Scheduler) -> list[Section]:
+    sections = scheduler.sections(group.work)
     if argument_bytes(sections) <= ARGUMENT_BYTES:
         return sections
     works = (work for k in group.numbers for work in works_of(fusion.groups[k], memory))
-    return [section for work in works for section in scheduled(work, profile)]
+    return [section for work in works for section in scheduler.sections(work)]
 
 
 def _marked(
@@ -96,9 +94,9 @@ def _loop(
     results: Sequence[Buffer],
     wanted: Collection[int],
     memory: Memory,
-    profile: Profile,
+    scheduler: Scheduler,
 ) -> Sequence[Section | Repeat]:
-    if found := specialized(node, results, wanted, memory, profile):
+    if found := specialized(node, results, wanted, memory, scheduler):
         return found
     loop = node.loop
     sections: list[Section | Repeat] = []
@@ -106,6 +104,6 @@ def _loop(
         position = axes(first.shape, "i")
         offset = ravel(position, first.shape)
         store = Store(result, offset, Inliner(memory).read(first, offset))
-        sections += scheduled(Map(loops_of(position), (store,)), profile)
+        sections += scheduler.sections(Map(loops_of(position), (store,)))
     fusion, inner = fuse_body(node, expand_thin_products(replayed_body(loop)), results, memory)
-    return [*sections, Repeat(loop.iteration, launches_of(fusion, inner, profile))]
+    return [*sections, Repeat(loop.iteration, launches_of(fusion, inner, scheduler))]

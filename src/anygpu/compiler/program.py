@@ -22,6 +22,7 @@ from anygpu.compiler.passes.simplify import simplify
 from anygpu.compiler.passes.statistics import take_statistics_at_once
 from anygpu.compiler.passes.summed_products import join_summed_products
 from anygpu.compiler.passes.thin_products import expand_thin_products
+from anygpu.compiler.scheduler import Announce, Scheduler
 from anygpu.ir.graph import Graph, LiteralNode
 from anygpu.ir.loops import has_loops
 from anygpu.ir.symbolic.sizes import Expr
@@ -62,13 +63,13 @@ def optimize(graph: Graph, profile: Profile) -> Graph:
     return flag_masked_rows(graph) if profile.is_gpu and has_loops(graph) else graph
 
 
-def compile_graph(graph: Graph, profile: Profile) -> Program:
+def compile_graph(graph: Graph, profile: Profile, announce: Announce | None = None) -> Program:
+    """`announce` gets the large kernels as they are scheduled, so that their builds can begin."""
     fusion = fuse(optimize(graph, profile))
     buffers = fusion.buffers
     literals = {
         b: x.elements for x, b in buffers.items() if isinstance(x, LiteralNode) and is_given(x)
     }
     parameters = tuple(buffers[node] for node in graph.parameters)
-    return Program(
-        launches_of(fusion, Memory(buffers), profile), parameters, fusion.outputs, literals
-    )
+    launches = launches_of(fusion, Memory(buffers), Scheduler(profile, announce))
+    return Program(launches, parameters, fusion.outputs, literals)

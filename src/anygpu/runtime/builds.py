@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from anygpu.caching import LruCache
 from anygpu.kernels.kernel import Kernel, program_source
@@ -25,6 +26,8 @@ from anygpu.runtime.native import ffi
 from anygpu.settings import Log, settings
 
 _LEAST_PER_BUILD, _MOST_PER_BUILD = 3, 10  # kernels; each build has a fixed cost
+_LEAST_EARLY = 12_000  # characters of a build that starts before all kernels are known
+_WORKERS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _RECENT_KERNELS = 512  # kept after the programs that used them are gone
 _LOG_CHARACTERS = 600
 
@@ -47,6 +50,10 @@ class Built:
         forks.keep_in_children(self)
 
 
+_Refusal: TypeAlias = tuple[Kernel, str]  # with the driver's reason
+_Build: TypeAlias = "Future[list[Built | _Refusal]]"
+
+
 class Builder:
     def __init__(self, context: Any, handle: Any, info: DeviceInfo) -> None:
         self._context, self._handle, self._name = context, handle, info.name
@@ -65,20 +72,54 @@ class Builder:
         self._kernels: weakref.WeakValueDictionary[str, Built] = weakref.WeakValueDictionary()
         self._programs: weakref.WeakValueDictionary[str, _Program] = weakref.WeakValueDictionary()
         self._recent = LruCache[str, Built](_RECENT_KERNELS)
+        self._waiting: dict[str, Kernel] = {}  # for enough others to make a build worth its cost
+        self._begun: dict[_Build, set[str]] = {}
+        self._pool = ThreadPoolExecutor(_WORKERS, "anygpu")
         self._lock = threading.Lock()
+
+    def begin(self, kernel: Kernel) -> None:
+        """Tells of a kernel that `handles` will be asked for. Its build may start at once."""
+        if self._lock.locked() or settings().log >= Log.SOURCE:
+            return
+        forks.before_using_driver(self._name)
+        with self._lock:
+            if kernel.name in self._kernels or any(kernel.name in x for x in self._begun.values()):
+                return
+            if built := self._load(kernel):
+                self._remember({kernel.name: built})
+                return
+            self._waiting[kernel.name] = kernel
+            batch = list(self._waiting.values())[:_MOST_PER_BUILD]
+            is_worth_it = len(batch) == _MOST_PER_BUILD or _length(batch) >= _LEAST_EARLY
+            if is_worth_it and sum(not x.done() for x in self._begun) < _WORKERS:
+                self._begun[self._start(batch)] = {self._waiting.pop(x.name).name for x in batch}
+
+    def wait(self) -> None:
+        """Until no build that `begin` has started is running."""
+        for _ in _as_completed(list(self._begun)):
+            pass
 
     def handles(self, kernels: Sequence[Kernel]) -> list[Built]:
         forks.before_using_driver(self._name)
         with self._lock:
+            self._waiting.clear()
             found = {x.name: built for x in kernels if (built := self._kernels.get(x.name))}
             wanted = {kernel.name: kernel for kernel in kernels if kernel.name not in found}
             if settings().log >= Log.SOURCE and wanted:
                 say(program_source(wanted.values()))
-            found |= {name: built for name, x in wanted.items() if (built := self._load(x))}
+            taken = [x for x, names in self._begun.items() if x.done() or names & wanted.keys()]
+            begun = {name for x in taken for name in self._begun.pop(x)}
+            others = {name: x for name, x in wanted.items() if name not in begun}
+            found |= {name: built for name, x in others.items() if (built := self._load(x))}
+            missing = [x for name, x in others.items() if name not in found]
             try:
-                self._build_all([x for name, x in wanted.items() if name not in found], found)
+                refused = self._finish(taken, missing, len(begun) + len(missing), found)
             finally:
                 self._remember(found)
+            if refused := [x for x in refused if x[0].name in wanted]:
+                kernel, reason = refused[0]
+                message = f"building the kernel {kernel.name} failed on {self._name}: {reason}"
+                raise BuildError(message, [kernel for kernel, _ in refused])
             return [found[kernel.name] for kernel in kernels]
 
     def _remember(self, kernels: dict[str, Built]) -> None:
@@ -86,25 +127,33 @@ class Builder:
         for name, built in kernels.items():
             self._recent.put(name, built)
 
-    def _build_all(self, kernels: list[Kernel], found: dict[str, Built]) -> None:
-        kernels.sort(key=lambda kernel: -len(kernel.source))
-        workers = min(-(-len(kernels) // _LEAST_PER_BUILD), os.cpu_count() or 1)
-        count = max(workers, -(-len(kernels) // _MOST_PER_BUILD))
-        refused: list[tuple[Kernel, str]] = []
-        with progress("building kernels", len(kernels)) as advance:
+    def _start(self, kernels: list[Kernel]) -> _Build:
+        try:
+            return self._pool.submit(self._build, kernels)
+        except RuntimeError:  # no thread starts while the interpreter exits
+            here: _Build = Future()
+            here.set_result(self._build(kernels))
+            return here
 
-            def take(outcomes: list[Built | tuple[Kernel, str]]) -> None:
-                built = {x.name: x for x in outcomes if isinstance(x, Built)}
-                found.update(built)
-                refused.extend(x for x in outcomes if not isinstance(x, Built))
-                counters.kernels_built += len(built)
-                advance(len(outcomes))
-
-            _in_threads(self._build, [kernels[k::count] for k in range(count)], workers, take)
-        if refused:
-            kernel, reason = refused[0]
-            message = f"building the kernel {kernel.name} failed on {self._name}: {reason}"
-            raise BuildError(message, [kernel for kernel, _ in refused])
+    def _finish(
+        self, builds: list[_Build], missing: list[Kernel], total: int, found: dict[str, Built]
+    ) -> list[_Refusal]:
+        """A build cannot be interrupted, but waiting for it can. It still reaches the cache."""
+        refused: list[_Refusal] = []
+        try:
+            builds.extend(map(self._start, _batches(missing)))
+            with progress("building kernels", total) as advance:
+                for build in _as_completed(builds):
+                    outcomes = build.result()
+                    built = {x.name: x for x in outcomes if isinstance(x, Built)}
+                    found.update(built)
+                    refused.extend(x for x in outcomes if not isinstance(x, Built))
+                    counters.kernels_built += len(built)
+                    advance(len(outcomes))
+        finally:
+            for build in builds:
+                build.cancel()
+        return refused
 
     def _entry(self, kernel: Kernel) -> str:
         """The file that names the binary which holds this kernel."""
@@ -122,7 +171,7 @@ class Builder:
         counters.kernels_loaded += isinstance(built, Built)
         return built if isinstance(built, Built) else None
 
-    def _within_limits(self, kernel: Kernel, program: _Program) -> Built | tuple[Kernel, str]:
+    def _within_limits(self, kernel: Kernel, program: _Program) -> Built | _Refusal:
         """A kernel that needs many registers may be allowed smaller groups than the device has."""
         built, query = Built(kernel, program), drivers.opencl().kernel_work_group_info
         group, local_bytes = (
@@ -154,7 +203,7 @@ class Builder:
         errors = [line for line in log.splitlines() if "error" in line.lower()]
         return " ".join(errors or log.split())[:_LOG_CHARACTERS]
 
-    def _build(self, kernels: list[Kernel]) -> list[Built | tuple[Kernel, str]]:
+    def _build(self, kernels: list[Kernel]) -> list[Built | _Refusal]:
         """For each kernel, itself built, or the reason why the driver refuses it."""
         cl, source = drivers.opencl(), program_source(kernels)
         try:
@@ -175,21 +224,26 @@ class Builder:
         return built
 
 
-def _in_threads(
-    work: Callable[[Any], Any], tasks: Sequence[Any], workers: int, take: Callable[[Any], None]
-) -> None:
-    """A build cannot be interrupted, but waiting for it can. It then still reaches the cache."""
-    pool, running, remaining = ThreadPoolExecutor(max(workers, 1)), set(), list(tasks)
-    try:
-        with contextlib.suppress(RuntimeError):  # no thread starts while the interpreter exits
-            while remaining:
-                running.add(pool.submit(work, remaining[0]))
-                del remaining[0]
-        while running:
-            done, running = wait(running, interrupts.POLL_SECONDS, FIRST_COMPLETED)
-            for future in done:
-                take(future.result())
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    for task in remaining:
-        take(work(task))
+def _length(kernels: Iterable[Kernel]) -> int:
+    return sum(len(kernel.source) for kernel in kernels)
+
+
+def _batches(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
+    """Of about one length, so that the workers end together."""
+    workers = min(-(-len(kernels) // _LEAST_PER_BUILD), _WORKERS)
+    batches: list[list[Kernel]] = [
+        [] for _ in range(max(workers, -(-len(kernels) // _MOST_PER_BUILD)))
+    ]
+    lengths = [(0, k) for k in range(len(batches))]
+    for kernel in sorted(kernels, key=lambda kernel: -len(kernel.source)):
+        length, shortest = lengths[0]
+        batches[shortest].append(kernel)
+        heapq.heapreplace(lengths, (length + len(kernel.source), shortest))
+    return batches
+
+
+def _as_completed(builds: Iterable[_Build]) -> Iterator[_Build]:
+    running = set(builds)
+    while running:
+        done, running = wait(running, interrupts.POLL_SECONDS, FIRST_COMPLETED)
+        yield from done

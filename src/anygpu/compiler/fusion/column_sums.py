@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from anygpu.compiler.fusion.fuse import Fusion
-from anygpu.compiler.fusion.generate import column_sums_of, joined_sums_of, scheduled, works_of
+from anygpu.compiler.fusion.generate import column_sums_of, joined_sums_of, works_of
 from anygpu.compiler.fusion.inline import Memory
 from anygpu.compiler.fusion.row_groups import RowGroup
 from anygpu.compiler.fusion.stages import FAMILIES, LARGE
 from anygpu.compiler.passes.statistics import is_column_sum
+from anygpu.compiler.scheduler import Scheduler
 from anygpu.ir.graph import DEVIATIONS, MixNode, Node, Op, ReduceNode, ViewNode, in_order
 from anygpu.ir.origins import origins_of
 from anygpu.ir.symbolic.positions import axes, ravel
 from anygpu.ir.symbolic.sizes import hint, same
-from anygpu.kernels.profile import Profile
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import loops_of, stride
 
@@ -23,27 +23,27 @@ _MOST_BUFFERS = 32
 
 
 def column_sum_sections(
-    fusion: Fusion, joined: Mapping[int, RowGroup], memory: Memory, profile: Profile
+    fusion: Fusion, joined: Mapping[int, RowGroup], memory: Memory, scheduler: Scheduler
 ) -> dict[int, list[Section]]:
     """For the groups that take partial sums, and for those that join them."""
     left = sorted(fusion.order.before.keys() - joined.keys())
     groups = {
         k: sums for k in left if (sums := _sums_in(fusion.groups[k])) and is_column_sum(sums[0])
     }
-    hosts = {} if profile.is_plain else _choose_hosts(groups, fusion, joined)
+    hosts = {} if scheduler.profile.is_plain else _choose_hosts(groups, fusion, joined)
     found: dict[int, list[Section]] = {}
     for number, sums in groups.items():
         members, own = fusion.groups[number], []
         if number in hosts:
             host = fusion.groups[hosts[number]]
             (work,) = works_of(host, memory, sums=sums)
-            first = found[hosts[number]] = _marked(scheduled(work, profile), [*host, *sums])
+            first = found[hosts[number]] = _marked(scheduler.sections(work), [*host, *sums])
         elif any(x.function in DEVIATIONS for x in sums):
-            first = own = scheduled(column_sums_of(sums, memory), profile)
+            first = own = scheduler.sections(column_sums_of(sums, memory))
         else:
             continue
         assert first[-1].partials
-        rest = scheduled(joined_sums_of(members, memory, first[-1].partials), profile)
+        rest = scheduler.sections(joined_sums_of(members, memory, first[-1].partials))
         found[number] = _marked([*own, *rest], members)
     return found
 

@@ -1,4 +1,4 @@
-"""Turn each group into the work of a kernel family, and hand that to the family."""
+"""Turn each group into the work of a kernel family."""
 
 from __future__ import annotations
 
@@ -24,11 +24,8 @@ from anygpu.ir.graph import (
 )
 from anygpu.ir.symbolic.positions import axes, ravel, unravel
 from anygpu.ir.symbolic.sizes import Axis, Shape, Size, as_factor, least, product, same
-from anygpu.kernels.profile import Profile
-from anygpu.kernels.schedules import families
 from anygpu.kernels.schedules.shared.recurrence import CrossRowDependence
 from anygpu.kernels.schedules.shared.rows import Phase, Rows, row_number
-from anygpu.kernels.section import Section
 from anygpu.kernels.work import (
     Apply,
     Cast,
@@ -55,8 +52,12 @@ from anygpu.kernels.work import (
 )
 
 
-def scheduled(work: Work, profile: Profile) -> list[Section]:
+def title_of(work: Work | Rows) -> str:
     match work:
+        case Rows():
+            totals = dict.fromkeys(x.function for x in work.phases if isinstance(x, Reduction))
+            stores = [x for phase in work.phases for x in phase.stores]
+            title = _title("_".join(["rows", *totals]), stores)
         case Mix():
             title = "mix"
         case Map():
@@ -78,7 +79,7 @@ def scheduled(work: Work, profile: Profile) -> list[Section]:
             title = f"scan_{work.function}"
         case Sort():
             title = "sort"
-    return families.schedule(work, title, profile)
+    return title
 
 
 def _title(family: str, stores: Sequence[Store], *more: Element) -> str:
@@ -146,11 +147,6 @@ def phase_of(members: Sequence[Node], memory: Memory, rows: Shape) -> Phase | No
         return group.reduction(head) if isinstance(head, ReduceNode) else group.map()
     except CrossRowDependence:
         return None
-
-
-def rows_title(work: Rows) -> str:
-    totals = dict.fromkeys(x.function for x in work.phases if isinstance(x, Reduction))
-    return _title("_".join(["rows", *totals]), [x for phase in work.phases for x in phase.stores])
 
 
 def _finest_shape(node: Node) -> Shape:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from anygpu.compiler.fusion.inline import Memory
 from anygpu.compiler.loops.cells import Cells, NotACell, cells_of
 from anygpu.compiler.loops.recurrence import recurrence_of
+from anygpu.compiler.scheduler import Scheduler
 from anygpu.ir.loops import LoopNode
 from anygpu.ir.origins import origins_of
 from anygpu.kernels.kernel import Repeat, assemble
@@ -33,10 +34,10 @@ def specialized(
     results: Sequence[Buffer],
     wanted: Collection[int],
     memory: Memory,
-    profile: Profile,
+    scheduler: Scheduler,
 ) -> Sequence[Section | Repeat] | None:
     """None if the loop has neither form."""
-    if profile.is_plain:
+    if (profile := scheduler.profile).is_plain:
         return None
     cells = None
     with contextlib.suppress(NotACell):
@@ -46,8 +47,7 @@ def specialized(
         if cells and _are_faster(cells, whole, profile):
             with contextlib.suppress(TooLarge):
                 return _launches(cells, node, profile)
-        schedule = recurrence_gpu.schedule if profile.is_gpu else recurrence_cpu.schedule
-        return schedule(whole, profile)
+        return scheduler.sections(whole)
     with contextlib.suppress(TooLarge):
         return _launches(cells, node, profile) if cells else None
     return None

@@ -28,7 +28,7 @@ def prepare(
 ) -> Executable:
     """`may_reorder` admits the tuned schedules that change the order of sums."""
     profile = replace(device.profile, choices=tuning.known(device, may_reorder))
-    program = compile_graph(graph, profile)
+    program = compile_graph(graph, profile, device.builder.begin)
     if may_tune and tuning.tune_briefly(device, program, scope):
         program = compile_graph(graph, replace(profile, choices=tuning.known(device, may_reorder)))
     try:

@@ -101,6 +101,7 @@ def tune_briefly(device: Device, program: Program, scope: Scope) -> bool:
     for tunable in (x for x in hot if x.key not in done):
         if time.monotonic() >= deadline:
             break
+        device.builder.wait()  # a build would disturb the timing
         every = choices.candidates(tunable.work, device.profile)
         few = [x for x in every if not choices.reorders(x, device.profile)][:_FEW]
         if few and (outcome := search(device, tunable, scope, few, deadline)):

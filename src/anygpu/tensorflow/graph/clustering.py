@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
-
-import numpy as np
 
 from anygpu.tensorflow.api.cluster_ops import IF, PARTS, WHILE
 from anygpu.tensorflow.api.nodes import IR_TYPES, SHAPE_TYPES, VARIANT, Operation
@@ -190,7 +189,7 @@ def _is_small_constant(operation: Operation) -> bool:
     if operation.op != "Const":
         return False
     tensor = operation.node.attr["value"].tensor
-    count = np.prod([dim.size for dim in tensor.tensor_shape.dim])
+    count = math.prod(dim.size for dim in tensor.tensor_shape.dim)
     # TensorFlow stores a tensor whose elements are all equal as one element.
     return bool(
         count <= lower.FOLDED_ELEMENTS or tensor.ByteSize() - tensor.tensor_shape.ByteSize() <= 16

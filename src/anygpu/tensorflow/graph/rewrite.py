@@ -44,7 +44,7 @@ def form_clusters(graph: Any, preserved: set[str], fetched: set[str], has_float6
     def renamed(tensor: Tensor) -> str:
         name, port = tensor
         if name in home:
-            name, port = home[name].name, port if port < 0 else home[name].results.index(tensor)
+            name, port = home[name].name, port if port < 0 else home[name].ports[tensor]
         return input_name((name, port))
 
     nodes = [node for cluster in clusters for node in (*cluster.guards, cluster.node)]
@@ -144,7 +144,8 @@ class _Cluster:
             or x in self._keyed
             or (self._types[x] != RESOURCE and "CPU:" in flow.operations[x[0]].node.device)
         ]
-        self._tensors = [x for x in outer if x not in {*self._variables, *self._host}]
+        placed = {*self._variables, *self._host}
+        self._tensors = [x for x in outer if x not in placed]
 
         readers = dict.fromkeys(
             x for name in members for x in flow.readers[name] if x not in inside
@@ -155,6 +156,7 @@ class _Cluster:
         self._types.update({x: flow.operations[x[0]].output_types[x[1]] for x in results})
         self._host_results = [x for x in results if self._types[x] == INT32]
         self.results = [*self._host_results, *(x for x in results if self._types[x] != INT32)]
+        self.ports = {tensor: port for port, tensor in enumerate(self.results)}
         self.guards = list(self._guards())
         self.node = self._node()
         self.name = self.node.name

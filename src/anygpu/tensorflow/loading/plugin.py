@@ -15,6 +15,7 @@ from typing import Any
 
 from tensorflow.core.framework import graph_pb2, node_def_pb2
 
+from anygpu import collector
 from anygpu.caching import LruCache
 from anygpu.kernels.profile import Profile
 from anygpu.messages import say
@@ -112,6 +113,7 @@ class Plugin:
         timeline.attach(self.devices[ordinal])
         return self.devices[ordinal].native
 
+    @collector.paused()
     def _create(self, encoded: Any, size: int, status: Any) -> Any:
         with capi.reporting_to(status):
             self._forget_retired()
@@ -158,7 +160,7 @@ class Plugin:
             device = self.devices[ordinal]
             device.allow_tf32(tf32.is_on)
             try:
-                with interrupts.allowed():
+                with collector.paused(), interrupts.allowed():
                     plan = kernel.planner.plan(device, arguments, kernel.graph.constants)
             except Refusal as refusal:
                 kernel.last_refusal = Refusal(refusal.op, refusal.reason)  # without the traceback
@@ -203,6 +205,7 @@ class Plugin:
             last_failure.note(StatusError(error.code, str(error)), sys._getframe().f_back)
             raise error
 
+    @collector.paused()
     def _optimize(self, encoded: Any, size: int, item: Any, result: Any) -> None:
         try:
             graph = graph_pb2.GraphDef.FromString(ffi.buffer(encoded, size)[:])
