@@ -23,6 +23,8 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 from keras.src.legacy import backend as legacy_backend
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context
 
 from anygpu.tensorflow.loading.startup import status
 
@@ -44,9 +46,24 @@ def small_model() -> keras.Model:
     return model
 
 
-def fit() -> Work:
+def fit(from_dataset: bool = False) -> Work:
     model, x, y = small_model(), noise(256, 100).numpy(), noise(256, 2).numpy()
+    if from_dataset:
+        dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(1)
+        return lambda: model.fit(dataset, shuffle=False, verbose=0)
     return lambda: model.fit(x, y, batch_size=1, verbose=0)
+
+
+def eager_updates() -> Work:
+    model, optimizer = small_model(), keras.optimizers.Adam()
+    model.build((None, 100))
+    gradients = [noise(*x.shape) for x in model.weights]
+    return lambda: [optimizer.apply(gradients, model.weights) for _ in range(10)]
+
+
+def sums() -> Work:
+    x = noise(4, 4)
+    return lambda: [float(tf.reduce_sum(x, (0, 1))) for _ in range(300)]
 
 
 def train_on_batch() -> Work:
@@ -123,7 +140,11 @@ def embedding(package: ModuleType, optimizer: str) -> Work:
 
 WORK: dict[str, Callable[[], Work]] = {
     "trace_lookup": fit,
-    "next_batch": fit,
+    "direct_ops": sums,
+    "small_reads": sums,
+    "eager_updates": eager_updates,
+    "next_batch": functools.partial(fit, from_dataset=True),
+    "array_batches": fit,
     "unread_logs": fit,
     "metric_reset": train_on_batch,
     "eager_rnn": functools.partial(eager_layer, keras.layers.LSTM),
@@ -144,6 +165,10 @@ def state(name: str, is_on: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for owner, attribute, original, _ in () if is_on else status.patches.replaced[name]:
             stack.enter_context(mock.patch.object(owner, attribute, original))
+        # That patch acts when the context is made, which is too early here.
+        context.ensure_initialized()
+        wraps = name == "direct_ops" and not is_on
+        pywrap_tfe.TFE_ContextSetRunEagerOpAsFunction(context.context()._handle, wraps)
         yield
 
 

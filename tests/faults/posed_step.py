@@ -57,9 +57,11 @@ def check_a_hang_ends_an_upload():
     """TensorFlow only polls for the end of a large one."""
     large = np.ones(MIB, np.float32)
     assert tf.constant(large)[-1] == 1
+    with tf.device("CPU:0"):
+        on_cpu = tf.constant(large)
     driver.is_reset = True
-    with pytest.raises(tf.errors.OpError, match="the device is lost"):
-        tf.constant(large * 2).numpy()
+    with tf.device("GPU:0"), pytest.raises(tf.errors.OpError, match="the device is lost"):
+        tf.identity(on_cpu).numpy()
 
 
 if __name__ == "__main__":

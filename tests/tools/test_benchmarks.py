@@ -1,9 +1,10 @@
-"""The tables of `benchmarks/training.py`, and its checks that the columns do the same work."""
+"""The tables of `benchmarks/`, and their checks that the columns do the same work."""
 
 from __future__ import annotations
 
 import pytest
 
+import eager
 import tables
 
 
@@ -35,3 +36,13 @@ def test_a_row_has_medians_spreads_and_ratios_against_the_fastest():
 def test_a_column_that_does_other_work_is_a_fault(column, wrong, words):
     (fault,) = tables.faults({"unet": {"stock": cell(1), column: wrong}})
     assert column in fault and words in fault
+
+
+def test_eager_work_is_compared_over_all_rounds_and_by_its_results():
+    def run(result, *microseconds):
+        return {"op": {"samples": [x / 1e6 for x in microseconds], "result": result}}
+
+    *_, row = eager.table([run(1, 8, 10), run(1, 90)], [run(1, 15)])
+    assert row.endswith("| 10.0 | 15.0 | 1.50 |")
+    assert not list(eager.faults(run(1, 1), run(1.00001, 1)))
+    assert list(eager.faults(run(1, 1), run(1.1, 1))) == ["FAILED op: the result is 1.1, against 1"]

@@ -277,5 +277,7 @@ AG_EXPORT void ag_assign_compute(void *kernel, void *context);
 AG_EXPORT void ag_assign_resource_compute(void *kernel, void *context);
 AG_EXPORT void ag_kernel_add_lists(void *kernel, void *context);
 AG_EXPORT void ag_kernel_zero_list(void *kernel, void *context);
+AG_EXPORT void ag_kernel_upload(void *kernel, void *context);   /* its input is in the host's memory */
+AG_EXPORT void ag_kernel_download(void *kernel, void *context); /* its output has the bytes, as int32 */
 AG_EXPORT void ag_kernel_delete(void *kernel);
 AG_EXPORT void ag_kernel_synchronize(void *kernel, void *context);

@@ -110,7 +110,7 @@ def test_the_configuration_of_devices(python, device):
         assert used.device == "GPU:0" and used.launches and used.reserved_bytes < 16 << 20
         assert tf.fill([280 << 18], 1.0)[-1] == 1
         assert config.experimental.get_memory_info("GPU:0")["peak"] >> 20 == 280
-        with pytest.raises(tf.errors.InternalError):
+        with pytest.raises(tf.errors.ResourceExhaustedError):
             tf.constant(np.zeros(301 << 20, np.int8))
         with pytest.raises(tf.errors.ResourceExhaustedError, match=f"has {300 << 20} bytes"):
             tf.fill([301 << 18], 1.0)

@@ -59,8 +59,10 @@ def test_the_installed_release_is_known_and_has_what_is_listed(patch):
     assert hashes.is_known(patch), "see tools/patch_hashes.py"
     lines = [*hashes.source(patch, root), "#"]
     absent = [x for x, after in itertools.pairwise(lines) if x[0] == after[0] == "#"]
-    assert all(x.endswith(("Trainer._make_function", "AutocastScope")) for x in absent)
-    assert len(absent) <= 1
+    present = {x.replace("TensorFlowTrainer", "Trainer") for x in lines if x not in absent}
+    unexplained = [x for x in absent if x.replace("TensorFlowTrainer", "Trainer") not in present]
+    assert all(x.endswith(("AutocastScope", "_tf_shuffle")) for x in unexplained)
+    assert len(unexplained) <= 1
 
 
 @pytest.fixture
@@ -88,11 +90,11 @@ def test_a_patch_steps_aside_for_a_changed_release(changed_keras, plugin):
     assert "sparse_rmsprop for keras is off, because anygpu does not know" in text
 
 
-def test_the_doctor_names_the_patch_that_steps_aside(changed_keras, setenv):
+def test_the_doctor_names_the_patches_that_step_aside(changed_keras, setenv):
     setenv(ANYGPU_SPEED_PATCHES=None)
-    (finding,) = findings._speed_patches()
-    assert (finding.state, finding.text.split()[3]) == (findings.WARNING, "sparse_rmsprop")
-    assert "3.12.0 to 3.16" in finding.fixes[0]
+    found = findings._speed_patches()
+    assert [x.text.split()[3] for x in found] == ["eager_updates", "sparse_rmsprop"]
+    assert all(x.state == findings.WARNING and "3.12.0 to 3.16" in x.fixes[0] for x in found)
 
 
 @pytest.mark.parametrize(("switch", "state"), [(None, findings.OK), (0, findings.WARNING)])

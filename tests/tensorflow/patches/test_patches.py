@@ -144,6 +144,17 @@ def test_a_repeated_call_does_not_look_for_its_trace(monkeypatch):
 
 
 @needs_speed_patches
+def test_remembered_traces_take_literals_and_a_tensor_twice(monkeypatch):
+    function = tf.function(lambda a, b, swaps=False: b - a if swaps else a - b, autograph=False)
+    a, b = tf.constant(X), tf.constant(X * 3)
+    for _ in range(2):
+        function(a, a), function(a, a, True), function(a, a, swaps=0)
+    monkeypatch.setattr(tracing_compilation, "trace_function", None)
+    results = function(b, a), function(b, a, True), function(b, a, swaps=0)
+    np.testing.assert_array_equal(results, [X * 2, X * -2, X * 2])
+
+
+@needs_speed_patches
 def test_remembered_traces_take_arrays(monkeypatch):
     plain = tf.function(lambda pair: pair[0] - pair[1])
     typed = tf.function(lambda x: x * 2, [tf.TensorSpec(None, tf.float32)])
@@ -229,7 +240,9 @@ def model():
 @needs_speed_patches
 def test_keras_takes_batches_without_an_optional(model, monkeypatch):
     monkeypatch.setattr(type(iter(tf.data.Dataset.range(1))), "get_next_as_optional", None)
-    model.fit(X, X, batch_size=2, epochs=2, verbose=0)
+    model.fit(
+        tf.data.Dataset.from_tensor_slices((X, X)).batch(2), epochs=2, verbose=0, shuffle=False
+    )
     assert model.optimizer.iterations == 4
 
 

@@ -40,6 +40,14 @@ int device_upload(uint64_t address, const void *source, uint64_t bytes, volatile
 int device_copy(uint64_t target, uint64_t source, uint64_t bytes);
 int device_fill(uint64_t address, const void *pattern, size_t pattern_bytes, uint64_t bytes);
 
+typedef struct {
+  void *target;
+  uint64_t address, bytes;
+} reading;
+
+/* Waits once for them all. */
+int device_download(ag_device *device, const reading *wanted, int count);
+
 /* A run of launches. Nothing else is enqueued between a `begin` that succeeds and `end`, which
  * passes on the run's error. */
 int device_begin(ag_device *device);
@@ -50,7 +58,7 @@ int device_end(ag_device *device, int error);
 
 /* The two halves of `ag_replay`. The first leaves the cursor at the downloads. */
 int replay_launches(ag_device *device, const int64_t **cursor, const uint64_t *slots);
-int replay_downloads(const int64_t *cursor, const uint64_t *slots);
+int replay_downloads(ag_device *device, const int64_t *cursor, const uint64_t *slots);
 
 /* The words that follow a part of a plan. */
 #define WORDS_AFTER(part) ((const int64_t *)((part) + 1))

@@ -87,8 +87,8 @@ int ag_write(uint64_t address, const void *source, uint64_t bytes) {
 
 /* ---- Downloads ----
  *
- * After a reset, AMD's Windows driver marks commands as complete that never ran. So each download
- * from a GPU has a receipt: the device then writes a new stamp into a buffer of two words, beside
+ * After a reset, AMD's Windows driver marks commands as complete that never ran. So the downloads
+ * from a GPU end in a receipt: the device then writes a new stamp into a buffer of two words, beside
  * the stamp before it, and both are read back. The new one shows that the queue still runs, and the
  * old one that the memory has been kept. */
 
@@ -121,31 +121,44 @@ static int check_receipt(ag_device *device, const receipt *got) {
   return AG_LOST;
 }
 
-int ag_read(void *target, uint64_t address, uint64_t bytes) {
-  if (!bytes) return 0;
-  ag_device *device = device_of(address);
-  /* NVIDIA's driver would spin inside the read, even one that is not meant to block. */
-  if (device && device->setup.spins) ag_finish(device);
-  int error = begin_on(device);
-  if (error) return error;
-  const place from = place_of(device, address);
+/* Sets `*is_enqueued` unless the bytes could be copied at once. */
+static int start_download(ag_device *device, const reading *wanted, bool *is_enqueued) {
+  if (!wanted->bytes) return 0;
+  const place from = place_of(device, wanted->address);
+  if (!from.region) return AG_INVALID_ADDRESS;
   char *memory = idle_memory(device, from);
   const int64_t began = timeline_now();
   if (memory) {
-    memcpy(target, memory, bytes);
-    timeline_note(began, device, AG_TO_HOST, 0, bytes, NULL);
-    return device_end(device, 0);
+    memcpy(wanted->target, memory, wanted->bytes);
+    timeline_note(began, device, AG_TO_HOST, 0, wanted->bytes, NULL);
+    return 0;
   }
   command read = {NULL, NULL};
+  *is_enqueued = true;
+  const int error = cl.clEnqueueReadBuffer(device->queue, from.region->buffer, 0, from.offset, wanted->bytes,
+                                           wanted->target, 0, NULL, &read.event);
+  return enqueued(device, error, read, began, AG_TO_HOST, wanted->bytes);
+}
+
+int device_download(ag_device *device, const reading *wanted, int count) {
+  /* NVIDIA's driver would spin inside the read, even one that is not meant to block. A CPU device
+   * that is idle needs no command. */
+  if (device && (device->setup.spins || device->setup.memory == AG_HOST_MEMORY)) ag_finish(device);
+  int error = begin_on(device);
+  if (error) return error;
+  bool is_enqueued = false;
+  for (int i = 0; i < count && !error; i++) error = start_download(device, &wanted[i], &is_enqueued);
+  if (!is_enqueued) return device_end(device, error);
   receipt proof = {0, {0, 0}};
-  error = cl.clEnqueueReadBuffer(device->queue, from.region->buffer, 0, from.offset, bytes, target, 0, NULL,
-                                 &read.event);
-  error = enqueued(device, error, read, began, AG_TO_HOST, bytes);
   if (!error && device->setup.stamps) error = ask_for_receipt(device, &proof);
   const int64_t ticket = device->issued;
   error = end_on_host_memory(device, error);
   if (!error) error = device_wait(device, ticket);
   return error || !proof.number ? error : check_receipt(device, &proof);
+}
+
+int ag_read(void *target, uint64_t address, uint64_t bytes) {
+  return bytes ? device_download(device_of(address), &(reading){target, address, bytes}, 1) : 0;
 }
 
 /* ---- Within devices ---- */

@@ -54,15 +54,23 @@ int replay_launches(ag_device *device, const int64_t **cursor, const uint64_t *s
 }
 
 /* These wait without the device's lock. */
-int replay_downloads(const int64_t *cursor, const uint64_t *slots) {
+int replay_downloads(ag_device *device, const int64_t *cursor, const uint64_t *slots) {
+  enum { AT_ONCE = 16 };
+  const ag_transfer *next = (const ag_transfer *)cursor;
   int error = 0;
-  for (const ag_transfer *next = (const ag_transfer *)cursor; !error && next->kind == AG_DOWNLOAD; next++)
-    error = ag_read(pointer(slots[next->host_slot]), slots[next->slot] + (uint64_t)next->offset,
-                    (uint64_t)next->bytes);
+  while (!error && next->kind == AG_DOWNLOAD) {
+    reading wanted[AT_ONCE];
+    int count = 0;
+    for (; count < AT_ONCE && next->kind == AG_DOWNLOAD; next++)
+      if (next->bytes)
+        wanted[count++] = (reading){pointer(slots[next->host_slot]), slots[next->slot] + (uint64_t)next->offset,
+                                     (uint64_t)next->bytes};
+    if (count) error = device_download(device, wanted, count);
+  }
   return error;
 }
 
 int ag_replay(ag_device *device, const int64_t *commands, const uint64_t *slots) {
   const int error = replay_launches(device, &commands, slots);
-  return error ? error : replay_downloads(commands, slots);
+  return error ? error : replay_downloads(device, commands, slots);
 }

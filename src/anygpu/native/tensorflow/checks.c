@@ -8,7 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_UNVERIFIED = 1024 }; /* runs; then the host does wait */
+enum {
+  MOST_UNVERIFIED = 1024, /* runs; then the host does wait */
+  SHORT_READ = 64 << 10,  /* bytes that may be read under the lock */
+};
 static const int64_t SPOILED = INT64_MAX;
 
 typedef struct {
@@ -113,10 +116,12 @@ static int clear_record(checks *own) {
   return error;
 }
 
-static int read_record(checks *own) {
-  if (own->verified == own->launched) return 0;
+/* The other download, which may be empty, shares the wait. */
+static int read_record_with(checks *own, reading other) {
+  if (own->verified == own->launched) return ag_read(other.target, other.address, other.bytes);
   ag_error_record record;
-  const int error = ag_read(&record, own->record, sizeof record);
+  const reading both[] = {other, {&record, own->record, sizeof record}};
+  const int error = device_download(own->device, both, 2);
   if (error) return error;
   const int64_t run = record.status < 0 ? (-record.status >> AG_SITE_BITS) + 1 : SPOILED;
   const bool is_new = run > own->verified && run <= own->launched;
@@ -135,6 +140,8 @@ static int read_record(checks *own) {
   return is_new ? found(AG_FOUND_LATER) : 0;
 }
 
+static int read_record(checks *own) { return read_record_with(own, (reading){NULL, 0, 0}); }
+
 static int prepare_record(checks *own) {
   const bool is_full = own->launched - own->verified == MOST_UNVERIFIED;
   if (own->record && !own->is_in_doubt && !is_full) return 0;
@@ -142,25 +149,37 @@ static int prepare_record(checks *own) {
   return error ? error : clear_record(own);
 }
 
-int checks_verify(checks *own, ag_span tensor) {
-  if (!own || !os_load(&own->is_busy)) return 0;
+static bool is_busy(checks *own) { return own && os_load(&own->is_busy); }
+
+static int verify_with(checks *own, ag_span tensor, reading other) {
   int error = device_fault(own->device);
   if (!error) error = ag_finish(own->device); /* without the lock, so that other threads go on */
   if (error) return error;
   os_lock(own->lock);
-  error = read_record(own);
+  error = read_record_with(own, other);
   if (!error && run_behind(own, tensor) == SPOILED) error = found(AG_FOUND_AGAIN);
   return unlock(own, error);
 }
 
+int checks_verify(checks *own, ag_span tensor) {
+  return is_busy(own) ? verify_with(own, tensor, (reading){NULL, 0, 0}) : 0;
+}
+
+int checks_read(checks *own, void *target, ag_span tensor) {
+  if (is_busy(own) && tensor.bytes <= SHORT_READ)
+    return verify_with(own, tensor, (reading){target, tensor.address, tensor.bytes});
+  const int error = ag_read(target, tensor.address, tensor.bytes);
+  return error ? error : checks_verify(own, tensor);
+}
+
 int checks_note_copy(checks *own, ag_span tensor, ag_span source) {
-  if (!own || !os_load(&own->is_busy) || device_fault(own->device)) return 0;
+  if (!is_busy(own) || device_fault(own->device)) return 0;
   os_lock(own->lock);
   return unlock(own, set_mark(own, tensor, run_behind(own, source)));
 }
 
 int checks_note_sum(checks *own, ag_span tensor, ag_span source) {
-  if (!os_load(&own->is_busy)) return 0;
+  if (!is_busy(own)) return 0;
   os_lock(own->lock);
   return unlock(own, set_mark(own, tensor, run_behind(own, source) == SPOILED ? SPOILED : own->launched));
 }
@@ -197,14 +216,14 @@ static int enqueue(checks *own, plan *running, const int64_t **commands, const a
 
 int checks_replay(checks *own, plan *running, const ag_operands *operands) {
   const int64_t use = header_of(running)->record_use, *commands = commands_of(running);
-  if (use == AG_NO_RECORD && !os_load(&own->is_busy)) return ag_replay(own->device, commands, operands->slots);
+  if (use == AG_NO_RECORD && !is_busy(own)) return ag_replay(own->device, commands, operands->slots);
   int64_t run = 0;
   os_lock(own->lock);
   int error = unlock(own, enqueue(own, running, &commands, operands, &run));
   const bool is_first = use == AG_CHECKS_AND_WAITS_ONCE && !os_load(&running->has_run);
   if (error || !(*commands == AG_DOWNLOAD || use == AG_CHECKS_AND_WAITS || is_first)) return error;
   os_store(&running->has_run, 1);
-  error = replay_downloads(commands, operands->slots);
+  error = replay_downloads(own->device, commands, operands->slots);
   if (!error) error = ag_finish(own->device);
   if (error) return error;
   os_lock(own->lock);

@@ -15,6 +15,8 @@ int checks_replay(checks *own, plan *running, const ag_operands *operands);
 /* Reads the record if it may have changed, which waits for the device. A failure that it holds is
  * reported once, and the record is cleared. `tensor` fails whenever it comes from a failed run. */
 int checks_verify(checks *own, ag_span tensor);
+/* Downloads the tensor, and verifies it. */
+int checks_read(checks *own, void *target, ag_span tensor);
 
 /* The tensor was written by other means than a plan: from this source, or if that is empty, anew. */
 int checks_note_copy(checks *own, ag_span tensor, ag_span source);

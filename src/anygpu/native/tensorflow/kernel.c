@@ -338,10 +338,17 @@ static void run(call *c) {
   if (entry) plan_release(&c->op->plans, entry);
 }
 
+/* An eager op that TensorFlow runs by itself has no step, and is one of its own. */
+static int64_t step_of(void *context) {
+  static volatile int64_t last_op = (int64_t)1 << 62;
+  const int64_t step = tf.TF_StepId(context);
+  return step ? step : os_add(&last_op, 1);
+}
+
 static call begin(void *kernel, void *context) {
   call c = {kernel, context, tf.TF_NewStatus(), NULL, NULL, NULL, 0, 0};
   const stream *on = tf.TF_GetStream(context, c.status);
-  interrupts_enter_step(tf.TF_StepId(context));
+  interrupts_enter_step(step_of(context));
   if (on) c.device = on->device;
   if (on) report(c.status, c.device, "an op", device_fault(c.device->opened));
   return c;

@@ -191,8 +191,7 @@ static unsigned char call_host(const se_device *device, stream *on,
 
 static void download_now(const se_device *device, void *target, const se_memory *source,
                          uint64_t bytes, void *status) {
-  int error = ag_read(target, address_of(source), bytes);
-  if (!error) error = checks_verify(device->handle->checks, (ag_span){address_of(source), bytes});
+  const int error = checks_read(device->handle->checks, target, (ag_span){address_of(source), bytes});
   report(status, device->handle, "a copy to the host", error);
 }
 

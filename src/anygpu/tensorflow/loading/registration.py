@@ -19,7 +19,7 @@ from anygpu.tensorflow.control import executor_lists
 from anygpu.tensorflow.loading import cuda_kernels, xla_kernels
 from anygpu.tensorflow.lowerings.registry import DEVICE_ONLY, LOWERINGS
 from anygpu.tensorflow.subgraphs import placement
-from anygpu.tensorflow.subgraphs.placement import CLUSTER_OP
+from anygpu.tensorflow.subgraphs.placement import CLUSTER_OP, READ_OP
 
 _CLUSTER_DEFINITION = {
     "Input": [
@@ -116,9 +116,9 @@ def _definition(op: str, types: Mapping[str, Collection[int]], on_host: Iterable
     return kernel
 
 
-def register(kernels: Iterable[Any]) -> None:
-    builder = api.TF_NewOpDefinitionBuilder(CLUSTER_OP.encode())
-    for part, specifications in _CLUSTER_DEFINITION.items():
+def _define(op: str, parts: Mapping[str, Iterable[str]]) -> None:
+    builder = api.TF_NewOpDefinitionBuilder(op.encode())
+    for part, specifications in parts.items():
         for specification in specifications:
             getattr(api, f"TF_OpDefinitionBuilderAdd{part}")(builder, specification.encode())
     api.TF_OpDefinitionBuilderSetIsStateful(builder, True)
@@ -126,6 +126,20 @@ def register(kernels: Iterable[Any]) -> None:
     api.TF_OpDefinitionBuilderSetShapeInferenceFunction(builder, unknown)
     call(api.TF_RegisterOpDefinition, builder)
 
+
+def _register_copies() -> None:
+    """`_EagerConst` is how TensorFlow puts a Python value on a device. int32 stays on the host."""
+    types = {"T": NUMERIC_TYPES - {INT32}}
+    upload = _definition("_EagerConst", types, ["input"])
+    register_kernel(upload, ffi.NULL, lib.ag_kernel_upload, ffi.NULL)
+    _define(READ_OP, {"Input": ["tensor: T"], "Output": ["words: int32"], "Attr": ["T: type"]})
+    download = _definition(READ_OP, types, ["words"])
+    register_kernel(download, ffi.NULL, lib.ag_kernel_download, ffi.NULL)
+
+
+def register(kernels: Iterable[Any]) -> None:
+    _define(CLUSTER_OP, _CLUSTER_DEFINITION)
+    _register_copies()
     for kernel in kernels:
         if kernel.op == references.ASSIGN:
             register_kernel(kernel, lib.ag_assign_create, lib.ag_assign_compute, ffi.NULL)

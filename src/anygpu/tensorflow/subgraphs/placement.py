@@ -10,6 +10,7 @@ from anygpu.tensorflow.api.nodes import INT32, NUMERIC_TYPES, RESOURCE, Operatio
 from anygpu.tensorflow.lowerings.registry import LOWERINGS
 
 CLUSTER_OP = "_AnygpuCluster"
+READ_OP = "_AnygpuRead"  # gives the host the bytes of a tensor
 
 # Ops whose "GPU" kernels in TensorFlow use no CUDA: those that `tensorflow-cpu` has too.
 PORTABLE_GPU_KERNELS = re.compile(

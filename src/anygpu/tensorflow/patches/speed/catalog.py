@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 SWITCHED_OFF = "the speed patches are off, because ANYGPU_SPEED_PATCHES says so"
 UNKNOWN_SOURCE = "anygpu does not know this release's source"
@@ -26,13 +27,27 @@ class SpeedPatch:
         return f"the speed patch {self.name} for {self.package} is off, because {reason}"
 
 
+class Rule(NamedTuple):
+    """An optimizer, with the attributes that its `update_step` reads."""
+
+    name: str
+    settings: str
+    slots: str  # lists with a variable for each of the model's
+
+
 _FUNCTIONS = "tensorflow.python.eager.polymorphic_function"
+_CONTEXT = "tensorflow.python.eager.context"
 _LOADING = "tensorflow.python.saved_model.function_deserialization"
 _CTC = "tensorflow.python.ops.ctc_ops"
 _RNN, _LEGACY_RNN = "keras.src.layers.rnn", "tf_keras.src.layers.rnn"
 _EQUALIZATION = "keras.src.layers.preprocessing.image_preprocessing.equalization"
 _CARRY = "LSTMCell._compute_carry_and_output LSTMCell._compute_carry_and_output_fused"
 _CONVOLUTIONS = "ConvLSTMCell.input_conv ConvLSTMCell.recurrent_conv"
+_LOOPS = [
+    f"{trainer}.{name}"
+    for trainer in ("TensorFlowTrainer", "Trainer")
+    for name in ("fit", "evaluate", "predict", "_maybe_symbolic_build")
+]
 _BATCH_ENDS = " ".join(
     f"CallbackList.{private}on_{phase}_batch_end"
     for phase in ("train", "test", "predict")
@@ -43,6 +58,22 @@ _BATCH_ENDS = " ".join(
 ADDITIVE_OPTIMIZERS = {
     f"tf_keras.src.optimizers.{name.lower()}": f"{name}.update_step"
     for name in ("Adadelta", "Adagrad", "Adam", "AdamW", "Nadam", "RMSprop", "SGD")
+}
+
+TRACED_OPTIMIZERS = {
+    f"keras.src.optimizers.{rule.name.lower()}": rule
+    for rule in (
+        Rule("Adadelta", "rho epsilon", "_accumulated_grads _accumulated_delta_vars"),
+        Rule("Adagrad", "epsilon", "_accumulators"),
+        Rule("Adam", "beta_1 beta_2 epsilon amsgrad", "_momentums _velocities _velocity_hats"),
+        Rule("AdamW", "beta_1 beta_2 epsilon amsgrad", "_momentums _velocities _velocity_hats"),
+        Rule("Adamax", "beta_1 beta_2 epsilon", "_m _u"),
+        Rule("Lion", "beta_1 beta_2", "_momentums"),
+        Rule(
+            "RMSprop", "rho momentum epsilon centered", "_velocities _momentums _average_gradients"
+        ),
+        Rule("SGD", "momentum nesterov", "momentums"),
+    )
 }
 
 PATCHES = (
@@ -59,6 +90,18 @@ PATCHES = (
             f"{_FUNCTIONS}.function_type_utils": "canonicalize_function_inputs",
             "tensorflow.core.function.polymorphism.type_dispatch": "TypeDispatchTable",
         },
+    ),
+    SpeedPatch(
+        "direct_ops",
+        _CONTEXT,
+        "eager_ops.run_ops_directly",
+        {_CONTEXT: "Context.ensure_initialized"},
+    ),
+    SpeedPatch(
+        "small_reads",
+        "tensorflow.python.framework.ops",
+        "reads.read_on_the_calling_thread",
+        {"tensorflow.python.framework.ops": "_EagerTensorBase._numpy _EagerTensorBase.numpy"},
     ),
     SpeedPatch(
         "saved_loops",
@@ -110,13 +153,45 @@ PATCHES = (
         for name in ("lstm", "gru")
     ),
     SpeedPatch(
+        "eager_updates",
+        "keras.src.backend.tensorflow.optimizer",
+        "optimizers.trace_eager_updates",
+        {
+            "keras.src.backend.tensorflow.optimizer": " ".join(
+                f"TFOptimizer.{name}"
+                for name in (
+                    *("assign", "assign_add", "assign_sub", "_backend_update_step"),
+                    *("_distributed_tf_update_step", "_all_reduce_sum_gradients"),
+                )
+            ),
+            "keras.src.optimizers.base_optimizer": "BaseOptimizer.iterations",
+            **{
+                module: "AdamW" if rule.name == "AdamW" else f"{rule.name}.update_step"
+                for module, rule in TRACED_OPTIMIZERS.items()
+            },
+        },
+    ),
+    SpeedPatch(
         "next_batch",
         "keras.src.backend.tensorflow.trainer",
-        "training.take_batches_directly",
+        "batches.take_batches_directly",
         {
             "keras.src.backend.tensorflow.trainer": (
                 "TensorFlowTrainer._make_function Trainer._make_function"
             )
+        },
+    ),
+    SpeedPatch(
+        "array_batches",
+        "keras.src.backend.tensorflow.trainer",
+        "batches.slice_arrays_directly",
+        {
+            "keras.src.backend.tensorflow.trainer": " ".join(["TFEpochIterator", *_LOOPS]),
+            "keras.src.trainers.epoch_iterator": "EpochIterator",
+            "keras.src.trainers.data_adapters.array_data_adapter": (
+                "ArrayDataAdapter.__init__ ArrayDataAdapter.get_tf_dataset "
+                "ArrayDataAdapter._tf_shuffle"
+            ),
         },
     ),
     SpeedPatch(

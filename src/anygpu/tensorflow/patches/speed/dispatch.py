@@ -1,13 +1,15 @@
 """Finding the trace for a call takes TensorFlow longer than a small model's step takes us.
 
-Where the answer depends on nothing but the shapes and types of tensors, it is remembered. It stays
-right, because TensorFlow makes a new trace only where none serves, so that is never a closer match.
+Where the answer depends on nothing but literals and the shapes and types of tensors, it is
+remembered. It stays right, because TensorFlow makes a new trace only where none serves, so that is
+never a closer match.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -19,10 +21,11 @@ from anygpu.tensorflow.api.nodes import NUMERIC_TYPES
 from anygpu.tensorflow.patches.targets import Replacement, replacing
 
 _MOST_TRACES = 256  # for one function
+_LITERALS = frozenset((NoneType, bool, int, str))
 
 
 def _layout(value: Any, tensors: list[Any]) -> object:
-    """What selects a trace, for plain containers of plain tensors. Anything else is a TypeError."""
+    """What selects a trace, for plain containers of tensors and literals. Else a TypeError."""
     kind = type(value)
     if kind is ops.EagerTensor and (dtype := value._datatype_enum()) in NUMERIC_TYPES:
         tensors.append(value)
@@ -31,8 +34,8 @@ def _layout(value: Any, tensors: list[Any]) -> object:
         return kind, *[_layout(x, tensors) for x in value]
     if kind is dict:
         return kind, *[(key, _layout(x, tensors)) for key, x in value.items()]
-    if value is None:
-        return None
+    if kind in _LITERALS:
+        return kind, value
     raise TypeError
 
 
@@ -44,6 +47,20 @@ def _with_tensors(value: Any) -> Any:
     if kind is tuple or kind is list:
         return kind(map(_with_tensors, value))
     return {key: _with_tensors(x) for key, x in value.items()} if kind is dict else value
+
+
+def _with_distinct_tensors(value: Any, tensors: list[Any]) -> Any:
+    """A tensor that is given twice gets a second handle, so that each tells its place."""
+    kind = type(value)
+    if kind is ops.EagerTensor:
+        is_repeat = any(x is value for x in tensors)
+        tensors.append(value._copy_nograd(None, value.backing_device) if is_repeat else value)
+        return tensors[-1]
+    if kind is dict:
+        return {key: _with_distinct_tensors(x, tensors) for key, x in value.items()}
+    if kind is tuple or kind is list:
+        return kind([_with_distinct_tensors(x, tensors) for x in value])
+    return value
 
 
 def _is_plain_call(function: Any) -> bool:
@@ -61,8 +78,10 @@ def remember_traces(module: Any) -> Iterator[Replacement]:
     trace = module.tracing_compilation.trace_function
     memos: weakref.WeakKeyDictionary[Any, dict[object, Any]] = weakref.WeakKeyDictionary()
 
-    def find(function: Any, arguments: Any, named: Any, tensors: list[Any]) -> Any:
+    def find(function: Any, arguments: Any, named: Any) -> Any:
         """The trace that a call has just used, and the order in which it takes the tensors."""
+        tensors: list[Any] = []
+        arguments, named = _with_distinct_tensors((arguments, named), tensors)
         given = module.function_type_utils.canonicalize_function_inputs(
             arguments, named, function._function_type, function._default_values, function._is_pure
         )
@@ -80,7 +99,7 @@ def remember_traces(module: Any) -> Iterator[Replacement]:
         tensors: list[Any] = []
         # A default value may be a list or an object that changes between calls.
         if not _is_plain_call(function) or any(
-            x is not None for x in function._default_values.values()
+            type(x) not in _LITERALS for x in function._default_values.values()
         ):
             return original(function, *arguments, **named)
         try:
@@ -98,9 +117,8 @@ def remember_traces(module: Any) -> Iterator[Replacement]:
         if (found := memo.get(key)) and (concrete := found[0]()) is not None:
             return concrete._call_flat([tensors[k] for k in found[1]], concrete.captured_inputs)
         result = original(function, *arguments, **named)
-        is_new = key not in memo and len(memo) < _MOST_TRACES
-        if is_new and len(set(map(id, tensors))) == len(tensors):
-            memo[key] = find(function, arguments, named, tensors)
+        if key not in memo and len(memo) < _MOST_TRACES:
+            memo[key] = find(function, arguments, named)
         return result
 
     yield replacing(module.Function, "_call", call)

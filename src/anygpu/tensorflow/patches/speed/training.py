@@ -15,27 +15,6 @@ from tensorflow.python.ops import resource_variable_ops
 from anygpu.tensorflow.patches.targets import Replacement, replacing
 
 
-def take_batches_directly(module: Any) -> Iterator[Replacement]:
-    """Keras spends three ops on taking a batch from a dataset.
-
-    Its step function also accepts a list of batches, and then runs only the step.
-    """
-    trainer = getattr(module, "TensorFlowTrainer", None) or module.Trainer  # renamed
-    original = trainer._make_function
-
-    @functools.wraps(original)
-    def make(model: Any, step: Any) -> Any:
-        run = original(model, step)
-
-        def function(batches: Any) -> Any:
-            direct = model.steps_per_execution == 1 and isinstance(batches, tf.data.Iterator)
-            return run([next(batches)] if direct else batches)
-
-        return function
-
-    yield replacing(trainer, "_make_function", make)
-
-
 def skip_unread_logs(module: Any) -> Iterator[Replacement]:
     """After each batch Keras waits for the device to fetch the logs, even if nothing reads them."""
 
