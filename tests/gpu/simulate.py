@@ -99,9 +99,9 @@ def without_freezes(builder):
         text = re.sub(rb"shufflevector .*", lambda x: x[0].replace(b"i32 undef", b"i32 0"), text)
         return compile_([builder._handle], [through("llvm-as-14", text)])
 
-    def alone(kernels):  # two builds at once crash it
+    def alone(*arguments):  # two builds at once crash it
         with lock:
-            return build(kernels)
+            return build(*arguments)
 
     builder._build = alone
     builder._compile = lambda *x: mended(*x) if len(x) == 1 else compile_(*x)

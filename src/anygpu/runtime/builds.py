@@ -7,7 +7,7 @@ import heapq
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -16,18 +16,19 @@ from anygpu.caching import LruCache
 from anygpu.kernels.kernel import Kernel, program_source
 from anygpu.kernels.language import library
 from anygpu.messages import progress, say
-from anygpu.runtime import cache, interrupts, layout
+from anygpu.runtime import cache, interrupts
+from anygpu.runtime.compilers import pool
 from anygpu.runtime.counters import counters
 from anygpu.runtime.devices import drivers
 from anygpu.runtime.devices.info import DeviceInfo, profile_for
-from anygpu.runtime.errors import BuildError
+from anygpu.runtime.errors import BuildError, DeviceError
 from anygpu.runtime.forks import forks
-from anygpu.runtime.native import ffi
+from anygpu.runtime.kernel_objects import Built
 from anygpu.settings import Log, settings
 
 _LEAST_PER_BUILD, _MOST_PER_BUILD = 3, 10  # kernels; each build has a fixed cost
 _LEAST_EARLY = 12_000  # characters of a build that starts before all kernels are known
-_WORKERS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _RECENT_KERNELS = 512  # kept after the programs that used them are gone
 _LOG_CHARACTERS = 600
 
@@ -35,19 +36,6 @@ _LOG_CHARACTERS = 600
 @dataclass(eq=False)
 class _Program:
     native: Any  # pyopencl's, which cannot be referred to weakly
-
-
-class Built:
-    """A kernel on a device. Its address, which plans hold, is valid while this object lives."""
-
-    def __init__(self, kernel: Kernel, program: _Program) -> None:
-        self.name, self._program = kernel.name, program
-        self.kernel = drivers.opencl()._cl.Kernel(program.native, kernel.name)
-        unset = [-(2**63)] * (2 * len(kernel.buffers) + len(kernel.sizes))
-        head = layout.KERNEL.words(handle=self.kernel.int_ptr, slice_effort=0, tick_effort=0)
-        self._words = ffi.new("int64_t[]", [*head, *unset])
-        self.address = int(ffi.cast("intptr_t", self._words))
-        forks.keep_in_children(self)
 
 
 _Refusal: TypeAlias = tuple[Kernel, str]  # with the driver's reason
@@ -74,85 +62,111 @@ class Builder:
         self._recent = LruCache[str, Built](_RECENT_KERNELS)
         self._waiting: dict[str, Kernel] = {}  # for enough others to make a build worth its cost
         self._begun: dict[_Build, set[str]] = {}
-        self._pool = ThreadPoolExecutor(_WORKERS, "anygpu")
+        self._uncounted: set[str] = set()  # built, but not yet asked for
+        self._compilers, self._workers = None, _CORES
+        if _CORES > 1 and pool.are_needed(info):
+            self._compilers = pool.Compilers(info.library, self._options.decode())
+            self._workers = min(_CORES, pool.MOST)
+        self._threads = ThreadPoolExecutor(self._workers, "anygpu")
         self._lock = threading.Lock()
 
     def begin(self, kernel: Kernel) -> None:
         """Tells of a kernel that `handles` will be asked for. Its build may start at once."""
-        if self._lock.locked() or settings().log >= Log.SOURCE:
-            return
         forks.before_using_driver(self._name)
         with self._lock:
-            if kernel.name in self._kernels or any(kernel.name in x for x in self._begun.values()):
-                return
-            if built := self._load(kernel):
-                self._remember({kernel.name: built})
-                return
-            self._waiting[kernel.name] = kernel
+            self._waiting |= {x.name: x for x in self._missing([kernel], {})}
             batch = list(self._waiting.values())[:_MOST_PER_BUILD]
             is_worth_it = len(batch) == _MOST_PER_BUILD or _length(batch) >= _LEAST_EARLY
-            if is_worth_it and sum(not x.done() for x in self._begun) < _WORKERS:
-                self._begun[self._start(batch)] = {self._waiting.pop(x.name).name for x in batch}
+            if is_worth_it and sum(not x.done() for x in self._begun) < self._workers:
+                self._start(batch)
+
+    def begin_together(self, kernels: Sequence[Kernel]) -> None:
+        """Starts one build of kernels that will probably be asked for."""
+        forks.before_using_driver(self._name)
+        with self._lock:
+            if missing := self._missing(kernels, {}):
+                self._start(missing)
 
     def wait(self) -> None:
-        """Until no build that `begin` has started is running."""
+        """Until the builds that have begun are over."""
         for _ in _as_completed(list(self._begun)):
             pass
 
     def handles(self, kernels: Sequence[Kernel]) -> list[Built]:
-        forks.before_using_driver(self._name)
-        with self._lock:
-            self._waiting.clear()
-            found = {x.name: built for x in kernels if (built := self._kernels.get(x.name))}
-            wanted = {kernel.name: kernel for kernel in kernels if kernel.name not in found}
-            if settings().log >= Log.SOURCE and wanted:
-                say(program_source(wanted.values()))
-            taken = [x for x, names in self._begun.items() if x.done() or names & wanted.keys()]
-            begun = {name for x in taken for name in self._begun.pop(x)}
-            others = {name: x for name, x in wanted.items() if name not in begun}
-            found |= {name: built for name, x in others.items() if (built := self._load(x))}
-            missing = [x for name, x in others.items() if name not in found]
-            try:
-                refused = self._finish(taken, missing, len(begun) + len(missing), found)
-            finally:
-                self._remember(found)
-            if refused := [x for x in refused if x[0].name in wanted]:
-                kernel, reason = refused[0]
-                message = f"building the kernel {kernel.name} failed on {self._name}: {reason}"
-                raise BuildError(message, [kernel for kernel, _ in refused])
-            return [found[kernel.name] for kernel in kernels]
-
-    def _remember(self, kernels: dict[str, Built]) -> None:
-        self._kernels.update(kernels)
-        for name, built in kernels.items():
-            self._recent.put(name, built)
-
-    def _start(self, kernels: list[Kernel]) -> _Build:
-        try:
-            return self._pool.submit(self._build, kernels)
-        except RuntimeError:  # no thread starts while the interpreter exits
-            here: _Build = Future()
-            here.set_result(self._build(kernels))
-            return here
-
-    def _finish(
-        self, builds: list[_Build], missing: list[Kernel], total: int, found: dict[str, Built]
-    ) -> list[_Refusal]:
         """A build cannot be interrupted, but waiting for it can. It still reaches the cache."""
-        refused: list[_Refusal] = []
+        forks.before_using_driver(self._name)
+        found: dict[str, Built] = {}
+        own: list[_Build] = []
         try:
-            builds.extend(map(self._start, _batches(missing)))
-            with progress("building kernels", total) as advance:
-                for build in _as_completed(builds):
-                    outcomes = build.result()
-                    built = {x.name: x for x in outcomes if isinstance(x, Built)}
-                    found.update(built)
-                    refused.extend(x for x in outcomes if not isinstance(x, Built))
-                    counters.kernels_built += len(built)
-                    advance(len(outcomes))
+            with self._lock:
+                batches = _batches(self._missing(kernels, found), self._workers)
+                is_alone = len(batches) + len(self._begun) == 1
+                own.extend(self._start(batch, is_alone) for batch in batches)
+                self._waiting.clear()
+                wanted = {kernel.name for kernel in kernels} - found.keys()
+                builds = {x: names for x, names in self._begun.items() if names & wanted}
+            refused = self._finish(builds, found)
         finally:
-            for build in builds:
+            for build in own:
                 build.cancel()
+        with self._lock:
+            new = self._uncounted & {kernel.name for kernel in kernels}
+            self._uncounted -= new
+            counters.kernels_built += len(new)
+        if refused := [x for x in refused if x[0].name in wanted]:
+            kernel, reason = refused[0]
+            message = f"building the kernel {kernel.name} failed on {self._name}: {reason}"
+            raise BuildError(message, [kernel for kernel, _ in refused])
+        if not wanted <= found.keys():  # another thread has cancelled its build
+            return self.handles(kernels)
+        return [found[kernel.name] for kernel in kernels]
+
+    def _missing(self, kernels: Sequence[Kernel], found: dict[str, Built]) -> list[Kernel]:
+        """Those that no build has begun for. The ones that memory or the disk has are `found`."""
+        for build in [x for x in self._begun if x.done()]:
+            self._take(build)
+        begun, missing = set[str]().union(*self._begun.values()), []
+        for name, kernel in {x.name: x for x in kernels if x.name not in begun}.items():
+            if built := self._kernels.get(name) or self._load(kernel):
+                found[name] = self._remember(built)
+            else:
+                missing.append(kernel)
+        return missing
+
+    def _remember(self, built: Built) -> Built:
+        self._kernels[built.name] = built
+        self._recent.put(built.name, built)
+        return built
+
+    def _start(self, kernels: list[Kernel], is_alone: bool = False) -> _Build:
+        if settings().log >= Log.SOURCE:
+            say(program_source(kernels))
+        try:
+            build = self._threads.submit(self._build, kernels, is_alone)
+        except RuntimeError:  # no thread starts while the interpreter exits
+            build = Future()
+            build.set_result(self._build(kernels))
+        self._begun[build] = {kernel.name for kernel in kernels}
+        self._waiting = {k: x for k, x in self._waiting.items() if k not in self._begun[build]}
+        return build
+
+    def _take(self, build: _Build) -> None:
+        """Of one that is over. Whoever waits for it hears of its faults."""
+        if self._begun.pop(build, None) and not build.cancelled() and not build.exception():
+            for built in (x for x in build.result() if isinstance(x, Built)):
+                self._uncounted.add(self._remember(built).name)
+
+    def _finish(self, builds: Mapping[_Build, set[str]], found: dict[str, Built]) -> list[_Refusal]:
+        """It waits without the lock, so other threads get the kernels that exist."""
+        refused: list[_Refusal] = []
+        with progress("building kernels", sum(map(len, builds.values()))) as advance:
+            for build in _as_completed(builds):
+                with self._lock:
+                    self._take(build)
+                outcomes = [] if build.cancelled() else build.result()
+                found.update({x.name: x for x in outcomes if isinstance(x, Built)})
+                refused.extend(x for x in outcomes if not isinstance(x, Built))
+                advance(len(outcomes))
         return refused
 
     def _entry(self, kernel: Kernel) -> str:
@@ -166,18 +180,19 @@ class Builder:
             if name and not program and (binary := cache.read(name)):
                 program = self._programs[name] = self._compile([self._handle], [binary])
             built = self._within_limits(kernel, program) if program else None
-        except drivers.opencl().Error:  # the driver no longer accepts the binary
+        except (drivers.opencl().Error, DeviceError):  # the driver no longer accepts the binary
             return None
-        counters.kernels_loaded += isinstance(built, Built)
-        return built if isinstance(built, Built) else None
+        if not isinstance(built, Built):
+            return None
+        if settings().log >= Log.SOURCE:
+            say(program_source([kernel]))
+        counters.kernels_loaded += 1
+        return built
 
     def _within_limits(self, kernel: Kernel, program: _Program) -> Built | _Refusal:
         """A kernel that needs many registers may be allowed smaller groups than the device has."""
-        built, query = Built(kernel, program), drivers.opencl().kernel_work_group_info
-        group, local_bytes = (
-            built.kernel.get_work_group_info(x, self._handle)
-            for x in (query.WORK_GROUP_SIZE, query.LOCAL_MEM_SIZE)
-        )
+        built = Built(kernel.name, 2 * len(kernel.buffers) + len(kernel.sizes), program)
+        group, local_bytes = built.largest_group(self._handle), built.local_bytes(self._handle)
         if group < kernel.group:
             return kernel, f"it needs groups of {kernel.group}, and the driver allows it {group}"
         if local_bytes > self._local_bytes:
@@ -203,13 +218,17 @@ class Builder:
         errors = [line for line in log.splitlines() if "error" in line.lower()]
         return " ".join(errors or log.split())[:_LOG_CHARACTERS]
 
-    def _build(self, kernels: list[Kernel]) -> list[Built | _Refusal]:
+    def _build(self, kernels: list[Kernel], is_alone: bool = True) -> list[Built | _Refusal]:
         """For each kernel, itself built, or the reason why the driver refuses it."""
         cl, source = drivers.opencl(), program_source(kernels)
+        binary = self._compilers.binary(source, not is_alone) if self._compilers else b""
         try:
-            program = self._compile(source)
+            program = self._compile([self._handle], [binary]) if binary else self._compile(source)
             built = [self._within_limits(x, program) for x in kernels]
-        except cl.Error as error:
+        except (cl.Error, DeviceError) as error:
+            if binary:  # from now on this process builds by itself
+                self._compilers = None
+                return self._build(kernels)
             if len(kernels) == 1:
                 return [(kernels[0], f"{error} {getattr(error, 'log', '')}".strip())]
             return [outcome for kernel in kernels for outcome in self._build([kernel])]
@@ -217,7 +236,7 @@ class Builder:
             return built
         name = f"{self._folder}/{cache.digest(source)}.binary"
         with contextlib.suppress(cl.Error):
-            if binary := bytes(program.native.get_info(cl.program_info.BINARIES)[0]):
+            if binary := binary or bytes(program.native.get_info(cl.program_info.BINARIES)[0]):
                 cache.write(name, binary)
                 for kernel in kernels:
                     cache.write(self._entry(kernel), name.encode())
@@ -228,9 +247,9 @@ def _length(kernels: Iterable[Kernel]) -> int:
     return sum(len(kernel.source) for kernel in kernels)
 
 
-def _batches(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
+def _batches(kernels: Sequence[Kernel], workers: int) -> list[list[Kernel]]:
     """Of about one length, so that the workers end together."""
-    workers = min(-(-len(kernels) // _LEAST_PER_BUILD), _WORKERS)
+    workers = min(-(-len(kernels) // _LEAST_PER_BUILD), workers)
     batches: list[list[Kernel]] = [
         [] for _ in range(max(workers, -(-len(kernels) // _MOST_PER_BUILD)))
     ]

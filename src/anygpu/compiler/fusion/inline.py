@@ -111,6 +111,9 @@ class Inliner:
                 return self._take(node, offset)
         operands = tuple(self.read(operand, offset) for operand in node.operands)
         if isinstance(node, ApplyNode):
+            # TensorFlow orders these by their names, which would give like layers unlike kernels.
+            if node.function in ("add", "multiply") and isinstance(operands[0], Constant):
+                operands = operands[::-1]
             return Apply(node.dtype, operands, function=node.function)
         assert node.op in (Op.CAST, Op.BITCAST), f"{node.op} cannot be inlined"
         return (Cast if node.op is Op.CAST else Bitcast)(node.dtype, operands)

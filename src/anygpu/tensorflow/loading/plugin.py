@@ -33,7 +33,7 @@ from anygpu.tensorflow.api.status import StatusError
 from anygpu.tensorflow.control.executor_lists import item_sum
 from anygpu.tensorflow.diagnostics.checking import Checker
 from anygpu.tensorflow.diagnostics.profiler import Profiler
-from anygpu.tensorflow.execution import counting, cpu, fallback, on_cpu
+from anygpu.tensorflow.execution import counting, cpu, fallback, initializers, on_cpu
 from anygpu.tensorflow.execution.arguments import Argument, arguments_of
 from anygpu.tensorflow.execution.failures import PlanInUse, last_failure
 from anygpu.tensorflow.execution.lowered import Refusal
@@ -161,6 +161,8 @@ class Plugin:
             device.allow_tf32(tf32.is_on)
             try:
                 with collector.paused(), interrupts.allowed():
+                    if initializers.are_coming(kernel.graph, arguments):
+                        initializers.begin_building(device)
                     plan = kernel.planner.plan(device, arguments, kernel.graph.constants)
             except Refusal as refusal:
                 kernel.last_refusal = Refusal(refusal.op, refusal.reason)  # without the traceback

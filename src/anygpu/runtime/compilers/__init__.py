@@ -1,0 +1,1 @@
+"""Building in other processes, for a driver that builds only one program at a time."""
