@@ -27,6 +27,7 @@ from anygpu.runtime.counters import counters
 from anygpu.runtime.device import Device
 from anygpu.runtime.devices import discovery
 from anygpu.runtime.devices.info import profile_for
+from anygpu.runtime.execution import preparing
 from anygpu.runtime.native import lib
 from anygpu.settings import settings
 
@@ -132,6 +133,19 @@ def fallbacks(plugin, setenv):
 
     setenv(ANYGPU_STRICT=0)
     return counted
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """Those that are compiled during the test."""
+    compiled, compile_graph = [], preparing.compile_graph
+
+    def recording(*arguments):
+        compiled.append(compile_graph(*arguments))
+        return compiled[-1]
+
+    monkeypatch.setattr(preparing, "compile_graph", recording)
+    return compiled
 
 
 @pytest.fixture

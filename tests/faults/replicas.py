@@ -1,4 +1,5 @@
-"""Training on several devices. With TF_CONFIG set, this is one worker of several."""
+"""Training on several devices. With TF_CONFIG set, this is one worker of several.
+With SPLIT set, the devices are the halves of one card."""
 
 from __future__ import annotations
 
@@ -11,6 +12,9 @@ import tensorflow as tf
 from anygpu.tensorflow.loading.startup import plugin
 from faults import run_checks
 
+if "SPLIT" in os.environ:
+    halves = [tf.config.LogicalDeviceConfiguration(256)] * 2
+    tf.config.set_logical_device_configuration(*tf.config.list_physical_devices("GPU"), halves)
 IS_WORKER = "TF_CONFIG" in os.environ
 STRATEGY = (
     tf.distribute.MultiWorkerMirroredStrategy if IS_WORKER else tf.distribute.MirroredStrategy

@@ -33,6 +33,11 @@ def test_mirrored_strategy(script, words):
     script("replicas", *words, devices=2)
 
 
+@pytest.mark.slow
+def test_mirrored_strategy_on_the_halves_of_a_card(script):
+    script("replicas", SPLIT="1")
+
+
 def free_addresses(count):
     with ExitStack() as stack:
         servers = [

@@ -20,7 +20,7 @@ def first_of_each(kind, rows):
     return list(found.values())
 
 
-REAL_FIRST = sorted(ROWS, key=lambda row: "complex64" in types_of(row))
+REAL_FIRST = sorted(ROWS, key=lambda row: not {"complex64", "complex128"}.isdisjoint(types_of(row)))
 FIRST_ROWS = first_of_each(lambda row: row.op, REAL_FIRST)
 TYPED_ROWS = first_of_each(lambda row: (row.op, types_of(row)[:1]), REAL_FIRST)
 
@@ -59,7 +59,8 @@ def has_float64(row):
         return True
     with tf.device("/CPU:0"):
         arrays = [*tf.nest.flatten(row.inputs), *row.run()]
-    return any(getattr(getattr(x, "initial", x), "dtype", None) == np.float64 for x in arrays)
+    wide = (np.float64, np.complex128)
+    return any(getattr(getattr(x, "initial", x), "dtype", None) in wide for x in arrays)
 
 
 def check_together(rows, device):

@@ -16,7 +16,7 @@ from anygpu.ir.dtypes import UINT64
 from anygpu.ir.evaluate import evaluate
 from anygpu.ir.functions import NoReference
 from anygpu.ir.graph import Op, in_order
-from anygpu.ir.library.complex import bits_of
+from anygpu.ir.library.complex import as_held, bits_of
 from anygpu.ir.symbolic.sizes import Scope, hint
 from anygpu.tensorflow.api.nodes import Operation
 from anygpu.tensorflow.lowerings.data_sizes import answering, by_evaluating
@@ -54,11 +54,12 @@ def lowered(row, symbolic=False, only_checks=False):
         if kind == "Static":
             inputs.append(literal(array, array.dtype))
             continue
-        shape = [scope.symbol(size) if symbolic and size else size for size in array.shape]
-        value = parameter("x", shape, array.dtype)
+        own = getattr(x, "initial", x)
+        shape = [scope.symbol(size) if symbolic and size else size for size in own.shape]
+        value = parameter("x", *as_held(shape, own.dtype))
         if kind != "Shaped":
             given[value.node] = array
-        inputs.append(Variable(value) if kind == "Variable" else value)
+        inputs.append(Variable(value, np.iscomplexobj(x.initial)) if kind == "Variable" else value)
 
     def raise_failure():
         if failure := stated.failure:
@@ -85,4 +86,8 @@ def lowered(row, symbolic=False, only_checks=False):
 
 def check_lowered(row, expected, symbolic):
     pairs = itertools.zip_longest(lowered(row, symbolic), expected)
-    row.check([x.view(y.dtype) if np.iscomplexobj(y) else x for x, y in pairs], expected)
+    row.check([_as_type(x, y.dtype) if np.iscomplexobj(y) else x for x, y in pairs], expected)
+
+
+def _as_type(held, dtype):
+    return held.view(dtype) if dtype == np.complex64 else held.copy().view(dtype)[..., 0]

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
@@ -110,7 +111,97 @@ _TRANSFORMS = [
     row("IRFFT3D", numbers(2, 3, 3), [2, 3, 5]),
 ]
 
-COMPLEX_ROWS = [*_ARITHMETIC, *_MOVES, *_TRANSFORMS]
+# On and beside the branch cuts, near 0, and where exponentials are large.
+HARD = COMPLEX([3, -3, 2.5j, -2.5j, 0.5, -0.5j, 0, 1e-5 - 2e-5j, 25 - 1j, -30 + 2j, -1.5 - 1e-6j])
+_ELEMENTARY = "Expm1 Log1p Sigmoid Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh"
+_FUNCTIONS = [
+    *(row(op, np.append(Z, HARD)) for op in _ELEMENTARY.split()),
+    row("Rsqrt", Z),
+    row("Pow", EDGES, W / 2 + 1.5),
+    *(row(op, EDGES, W[0]) for op in "SquaredDifference Xdivy Xlogy Xlog1py".split()),
+    *(row(op, Z / 2, EDGES) for op in "RsqrtGrad TanhGrad SigmoidGrad".split()),
+    *(row(op, Z, W[:, :2], incompatible_shape_error=False) for op in ("Equal", "NotEqual")),
+    row("Prod", Z / 2, 1),
+    row("Prod", Z.reshape(3, 1, 5) / 2, [0, 2], keep_dims=True),
+    row("Prod", Z[:0], 0),
+    row("Cumprod", Z / 2, 1),
+    row("Cumprod", Z / 2, 0, exclusive=True, reverse=True),
+    row("EuclideanNorm", Z, 0),
+]
+
+_ROWS, _PLACES, _SEED = [2, 0, 1], [[2], [0], [1]], np.uint64([7, 9])
+_PATCHES = {"ksizes": [1, 2, 2, 1], "strides": [1, 1, 2, 1], "rates": [1] * 4, "padding": "SAME"}
+_REARRANGED = [
+    *(row(op, Z, W[0]) for op in ("BiasAdd", "BiasAddV1")),
+    row("BiasAddGrad", Z),
+    row("MirrorPadGrad", Z, [[1, 0], [1, 1]], mode="REFLECT"),
+    *(row(f"Inplace{x}", Z, _ROWS, W) for x in ("Add", "Sub", "Update")),
+    *(row(f"ResourceScatter{x}", Var(Z), _ROWS, W) for x in ("Add", "Sub", "Update")),
+    *(row(f"ResourceScatterNd{x}", Var(Z), _PLACES, W) for x in ("Add", "Sub", "Update")),
+    *(row(f"TensorScatter{x}", Z, _PLACES, W) for x in ("Add", "Sub", "Update")),
+    row("ScatterNdNonAliasingAdd", Z, _PLACES, W),
+    *(row(op, Z, [0, 2, 2]) for op in ("SegmentSum", "SegmentMean")),
+    exact_row("ResourceGatherNd", Var(Z), _PLACES, dtype=COMPLEX),
+    exact_row("ResourceStridedSliceAssign", Var(Z), *STRIDES, W[:2, :4]),
+    exact_row("TensorStridedSliceUpdate", Z, *STRIDES, W[:2, :4]),
+    exact_row("DynamicPartition", Z, [1, 0, 1], num_partitions=2),
+    exact_row("ParallelDynamicStitch", ([2, 0], [1]), (Z[:2], W[:1])),
+    exact_row("Where", EDGES),
+    exact_row("RandomShuffle", Z.ravel(), seed=1, seed2=2),
+    exact_row("StatelessShuffle", Z.ravel(), _SEED[:1], _SEED, 1),
+    *(exact_row(op, Z) for op in "Diag GuaranteeConst MatrixDiag MatrixDiagPart".split()),
+    exact_row("DiagPart", Z[:, :3]),
+    exact_row("MatrixBandPart", Z, 1, 0),
+    exact_row("MatrixSetDiag", Z, W[:, 0]),
+    *(exact_row(f"MatrixDiagV{k}", Z, 1, -1, -1, ONE) for k in (2, 3)),
+    *(exact_row(f"MatrixDiagPartV{k}", Z, [-1, 1], ONE) for k in (2, 3)),
+    *(exact_row(f"MatrixSetDiagV{k}", Z, W[:, 0], 1) for k in (2, 3)),
+    exact_row("Empty", [2, 3], dtype=COMPLEX, init=True),
+    exact_row("Reverse", Z, [True, False]),
+    exact_row("ReverseSequence", Z, [5, 0, 3], seq_dim=1),
+    exact_row("Roll", Z, [2], [1]),
+    exact_row("DepthToSpace", Z[:, :4].reshape(1, 3, 1, 4), block_size=2),
+    exact_row("SpaceToDepth", Z[:2, :4].reshape(1, 2, 4, 1), block_size=2),
+    exact_row("ExtractImagePatches", Z.reshape(1, 3, 5, 1), **_PATCHES),
+]
+
+COMPLEX_ROWS = [*_ARITHMETIC, *_MOVES, *_TRANSFORMS, *_FUNCTIONS, *_REARRANGED]
+
+
+def _widened(x):
+    if isinstance(x, tuple):
+        return tuple(map(_widened, x))
+    if isinstance(x, Var):
+        return Var(_widened(x.initial))
+    if isinstance(x, np.ndarray):
+        return x.astype({"complex64": np.complex128, "float32": float}.get(x.dtype.name, x.dtype))
+    if hasattr(x, "tensor_shape"):
+        return tf.make_tensor_proto(_widened(tf.make_ndarray(x)))
+    return np.complex128 if x is COMPLEX else x
+
+
+def _in_complex128(own):
+    attributes = {name: _widened(x) for name, x in own.attributes.items()}
+    if own.op in ("Real", "Imag", "Angle", "ComplexAbs"):
+        attributes["Tout"] = np.float64
+    elif own.op == "Complex" or own.op.startswith("RFFT"):
+        attributes["Tout" if own.op == "Complex" else "Tcomplex"] = np.complex128
+    elif own.op.startswith("IRFFT"):
+        attributes["Treal"] = np.float64
+    return replace(own, id=f"{own.op}-wide", inputs=_widened(own.inputs), attributes=attributes)
+
+
+_WIDE = Z.astype(np.complex128) / 3
+WIDE_ROWS = [
+    *map(_in_complex128, COMPLEX_ROWS),
+    exact_row("Cast", _WIDE, DstT=COMPLEX),
+    exact_row("Cast", Z, DstT=np.complex128),
+    *(exact_row("Bitcast", _WIDE, type=x) for x in (np.complex128, np.int64, np.uint8)),
+    exact_row("Bitcast", _WIDE.view(np.int32).reshape(3, 5, 4), type=np.complex128),
+    exact_row("Bitcast", Z[:, :2], type=np.complex128),
+    exact_row("VariableShape", Var(_WIDE)),
+    exact_row("IdentityN", (_WIDE, Z, Z.real)),
+]
 ROWS = [*COMPLEX_ROWS, exact_row("ConjugateTranspose", floats(2, 3), [1, 0])]
 
 BAD_ROWS = [
@@ -123,4 +214,10 @@ BAD_ROWS = [
     row("RFFT", floats(8), [-1]),
     row("RFFT2D", floats(4, 4), [4]),
     row("IRFFT", numbers(4), [8]),
+    row("TanhGrad", Z, W[0]),
+    row("Prod", Z, 2),
+    row("SegmentSum", ONE, [0, 0]),
+    row("DynamicPartition", Z[0], np.zeros((5, 2), np.int32), num_partitions=1),
+    row("ResourceScatterAdd", Var(_WIDE), [0, 1, 3], _WIDE),
+    row("Bitcast", Z, type=np.complex128),
 ]

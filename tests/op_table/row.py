@@ -13,7 +13,7 @@ from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
 # Relative and absolute, for data of magnitude 1. The CPU rounds 16-bit types after every step.
 _TOLERANCES = {"float64": 1e-13, "float32": 3e-6, "float16": 2e-3, "bfloat16": 1.6e-2}
-_TOLERANCES["complex64"] = _TOLERANCES["float32"]
+_TOLERANCES |= {"complex64": _TOLERANCES["float32"], "complex128": _TOLERANCES["float64"]}
 _XLA_OPS = {
     "XlaDynamicSlice": gen_xla_ops.XlaDynamicSlice,
     "XlaDynamicUpdateSlice": gen_xla_ops.XlaDynamicUpdateSlice,

@@ -21,7 +21,8 @@ FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
-COMPLEX64: DType = np.dtype(np.complex64)  # no node has this type; see `complex`
+COMPLEX64: DType = np.dtype(np.complex64)  # no node has these two types; see `library.complex`
+COMPLEX128: DType = np.dtype(np.complex128)
 
 HALVES = frozenset({FLOAT16, BFLOAT16})
 FLOATS = HALVES | {FLOAT32, FLOAT64}

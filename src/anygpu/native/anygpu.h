@@ -246,6 +246,8 @@ typedef struct {
 } ag_callbacks;
 
 AG_EXPORT void ag_set_callbacks(const ag_callbacks *callbacks);
+enum { AG_MOST_DEVICES = 64 };
+AG_EXPORT void ag_withdraw_devices(int first); /* none of them may be open */
 AG_EXPORT void ag_offer_device(const char *name, const char *vendor, int64_t reported, int64_t usable,
                                uint64_t largest);
 AG_EXPORT void ag_note_unopened(int ordinal, const char *reason); /* for each later error */
@@ -256,7 +258,8 @@ AG_EXPORT int64_t ag_memory_limit(int ordinal);
 AG_EXPORT void ag_limit_memory(int ordinal, double bytes);
 AG_EXPORT void ag_limit_memory_to_fraction(double fraction);
 /* Called around each plan's launches, with its variables locked: first without `outputs`, then with
- * their addresses. `shapes` is at the plan's first output. */
+ * their addresses. The word before those is the address of the generators' states for this call.
+ * `shapes` is at the plan's first output. */
 typedef void (*ag_checker)(int64_t id, int ordinal, const ag_tensor *inputs, const uint64_t *outputs,
                            const ag_output *shapes, void *status);
 AG_EXPORT void ag_set_checker(ag_checker checker);

@@ -100,16 +100,25 @@ def test_the_configuration_of_devices(python, device):
         limited = lambda *limits: [config.LogicalDeviceConfiguration(x) for x in limits]
         with pytest.raises(ValueError, match="above 0"):
             config.set_logical_device_configuration(second, limited(-5))
-        config.set_logical_device_configuration(second, limited(100, 200))
+        config.set_logical_device_configuration(second, limited(1, 2, 3))
+        config.set_logical_device_configuration(second, limited(300, 20))
+        config.set_logical_device_configuration(first, limited(10, 10))
         tf.debugging.set_log_device_placement(True)
 
         with anygpu.profile() as report:
             tf.linalg.qr(tf.fill([2, 2], 1.0))
-        assert [x.name for x in config.list_logical_devices("GPU")] == ["/device:GPU:0"]
-        (used,) = report.devices
+        names = [x.name for x in config.list_logical_devices("GPU")]
+        assert names == ["/device:GPU:0", "/device:GPU:1"]
+        assert config.list_physical_devices("GPU") == [first, second]
+        with pytest.raises(RuntimeError, match="after being initialized"):
+            config.set_logical_device_configuration(second, limited(100))
+        with tf.device("GPU:1"), pytest.raises(tf.errors.ResourceExhaustedError):
+            tf.fill([21 << 18], 1.0)
+        used = report.devices[0]
         assert used.device == "GPU:0" and used.launches and used.reserved_bytes < 16 << 20
         assert tf.fill([280 << 18], 1.0)[-1] == 1
         assert config.experimental.get_memory_info("GPU:0")["peak"] >> 20 == 280
+        assert config.experimental.get_memory_info("GPU:1")["peak"] >> 20 == 0
         with pytest.raises(tf.errors.ResourceExhaustedError):
             tf.constant(np.zeros(301 << 20, np.int8))
         with pytest.raises(tf.errors.ResourceExhaustedError, match=f"has {300 << 20} bytes"):
@@ -118,7 +127,6 @@ def test_the_configuration_of_devices(python, device):
     ended = python(script, ANYGPU_VISIBLE_DEVICES="cpu,cpu", TF_CPP_MIN_LOG_LEVEL=0)
     assert str({"device_name": device.info.title}) in ended.stdout
     assert f"has no room for a tensor of {301 << 20} bytes: other tensors" in ended.stderr
-    assert "stays one device, with the sum of the 2 memory limits" in ended.stderr
     assert re.search(r"Executing op Fill in device \S*GPU:0", ended.stdout + ended.stderr)
     assert "Executing op Qr in device /device:CPU:0, as a fallback" in ended.stderr
     assert "NUMA" not in ended.stderr

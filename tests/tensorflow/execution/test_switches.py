@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -32,7 +33,8 @@ def wrong(x):
 
 assert right(x)[0].numpy().tolist() == [1, 94] and weights[0] == 2
 wrong(x), wrong(x)
-tf.function(lambda x: tf.random.normal([2]) * x)(x)
+noisy = tf.function(lambda x: tf.random.normal([2]) * x)
+assert (noisy(x) != noisy(x))[1]
 print(weights[1].numpy())
 """
 
@@ -43,12 +45,63 @@ def checks(ended):
 
 def test_the_check_finds_the_wrong_cluster(python):
     ended = python(BROKEN, ANYGPU_CHECK=1)
-    found, skipped, summary = checks(ended)
+    found, summary = checks(ended)
     assert "the result mul:0 differs in 1 of 2 elements; at [1] it is 6.0, and 1.99" in found
     assert "ANYGPU_CHECK=ops" in found
-    assert "draws random numbers" in skipped
-    assert re.search(r"[1-9]\d* agreed, 2 differed, 1 skipped", summary)
+    assert re.search(r"[1-9]\d* agreed, 2 differed, 0 skipped", summary)
     assert float(ended.stdout) == 6, "the check changes no result"
+
+
+WITHOUT_A_CPU_KERNEL = """
+import dataclasses
+import tensorflow as tf
+from op_table import ROWS
+from anygpu.tensorflow.lowerings.lower import draws_random
+from anygpu.tensorflow.lowerings.registry import DEVICE_ONLY
+from op_runs.evaluated import operation_of
+
+rows = {x.op: x for x in reversed(ROWS)}.values()
+for row in (x for x in rows if DEVICE_ONLY.fullmatch(x.op) or draws_random(operation_of(x))):
+    row.run()
+    print(row.op)
+tf.random.stateless_parameterized_truncated_normal([9], [1, 2])
+tf.where(tf.random.uniform([9]) > 0.5)
+rnn = next(x for x in rows if x.op == "CudnnRNNV3")
+dataclasses.replace(rnn, attributes={**rnn.attributes, "dropout": 0.5}).run()
+"""
+
+WRONGLY_COMPILED = """
+from dataclasses import replace
+import tensorflow as tf
+from anygpu.compiler import program
+from anygpu.ir.graph import function_of
+from anygpu.ir.loops import LoopNode
+
+def rule(x):
+    if isinstance(x, LoopNode):
+        return replace(x, loop=replace(x.loop, body=x.loop.body.rewrite(rule)))
+    return replace(x, function="exp") if function_of(x) in ("tanh", "sin") else x
+
+optimize = program.optimize
+program.optimize = lambda graph, profile: optimize(graph.rewrite(rule), profile)
+tf.random.normal([9])
+x = tf.zeros([1, 1, 2])
+tf.raw_ops.CudnnRNN(input=x, input_h=x, input_c=0.0, params=tf.ones([12]), rnn_mode="rnn_tanh")
+"""
+
+
+@pytest.mark.slow
+def test_random_ops_and_those_without_a_cpu_kernel_agree(python):
+    ended = python(WITHOUT_A_CPU_KERNEL, ANYGPU_CHECK=1, PYTHONPATH=Path(__file__).parents[2])
+    assert {"RandomGamma", "Multinomial", "CudnnRNNBackpropV3"} < set(ended.stdout.split())
+    (summary,) = checks(ended)
+    assert int(re.search(r"(\d+) agreed, 0 differed, 0 skipped", summary)[1]) > 30
+
+
+@pytest.mark.slow
+def test_the_check_finds_wrong_random_numbers_and_a_wrong_rnn(python, tmp_path):
+    *found, _ = checks(python(WRONGLY_COMPILED, ANYGPU_CHECK=1, ANYGPU_CACHE_DIR=tmp_path))
+    assert [line.split()[3] for line in found] == ["RandomStandardNormal", "CudnnRNN"]
 
 
 @pytest.mark.slow

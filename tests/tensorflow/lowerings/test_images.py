@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from against_cpu import assert_as_on_the_cpu, noise, with_gradients
+from op_table.row import assert_one_distribution
 from speed_patches import without
 
 from anygpu.ir.compose import parameter
@@ -87,3 +88,50 @@ def test_suppression_among_many_boxes(gpu):
         return hard, tf.image.non_max_suppression_with_scores(boxes, scores, 99, soft_nms_sigma=0.5)
 
     assert_as_on_the_cpu(gpu, work, 1e-6)
+
+
+def test_suppression_stops_when_no_box_is_left(plugin):
+    random, device = np.random.default_rng(0), plugin.devices[1]
+    corners = random.integers(0, 5, (2000, 1)) * 3 + random.uniform(0, 0.1, (2000, 2))
+    boxes, scores = np.float32(np.hstack([corners, corners + 1])), random.random(2000, np.float32)
+
+    def launches(limit):
+        before = device.launches
+        assert_as_on_the_cpu(GPU, lambda: tf.image.non_max_suppression(boxes, scores, limit))
+        return device.launches - before
+
+    assert launches(2000) < 2 * launches(16)
+
+
+@pytest.mark.slow
+def test_suppression_of_many_classes(gpu, programs):
+    random = np.random.default_rng(0)
+    corners = random.random((2, 700, 1, 2), np.float32)
+    boxes, scores = np.concatenate([corners, corners + 0.2], 3), random.random((2, 700, 5)) ** 9
+    suppress = tf.function(tf.image.combined_non_max_suppression)
+    for least in np.float32([0.0, 0.3, 0.5, 0.9, 0.99, 1.0]):
+        given = boxes, np.float32(scores), 90, 200, 0.4, np.array(least)
+        assert_as_on_the_cpu(gpu, lambda given=given: suppress(*given), 0)
+    assert len(programs) <= 6
+
+
+@pytest.mark.parametrize("noise", ["uniform", "gaussian"])
+def test_a_glimpse_past_the_edge_has_noise(plugin, noise):
+    image = np.abs(IMAGES[:1]) * np.float32([1, 2, 3])
+    with tf.device(GPU):
+        ours = tf.image.extract_glimpse(image, [70, 70], [[99.0, 0]], False, False, noise)
+    with tf.device("/CPU:0"):
+        theirs = tf.image.extract_glimpse(image, [70, 70], [[99.0, 0]], False, False, noise)
+    assert_one_distribution(*(x.numpy().reshape(-1, 3) for x in (ours, theirs)))
+
+
+@pytest.mark.slow
+def test_random_crops_are_the_cpus(gpu):
+    def crops():
+        sample = tf.image.stateless_sample_distorted_bounding_box
+        return [
+            sample([90 + 7 * k, 500 - k, 3], BOXES[None, k % 2 :], [k, 1], k % 11 / 10)[:2]
+            for k in range(300)
+        ]
+
+    assert_as_on_the_cpu(gpu, crops, 0)

@@ -8,22 +8,7 @@ import pytest
 import tensorflow as tf
 from against_cpu import assert_as_on_the_cpu, noise, with_gradients
 
-from anygpu.runtime.execution import preparing
-
 GPU = "/GPU:1"
-
-
-@pytest.fixture
-def programs(monkeypatch):
-    """Those that are compiled during the test."""
-    compiled, compile_graph = [], preparing.compile_graph
-
-    def recording(*arguments):
-        compiled.append(compile_graph(*arguments))
-        return compiled[-1]
-
-    monkeypatch.setattr(preparing, "compile_graph", recording)
-    return compiled
 
 
 def test_no_program_is_compiled_for_a_count(plugin, programs):

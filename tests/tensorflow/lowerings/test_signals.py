@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from against_cpu import assert_as_on_the_cpu, noise, with_gradients
+from op_runs.batches import batches, check_together
+from op_runs.evaluated import check_lowered
+from op_table.complex_numbers import WIDE_ROWS
 
 from anygpu.ir.compose import parameter
 from anygpu.ir.dtypes import FLOAT32
@@ -80,18 +85,19 @@ def test_a_spectrogram_op_by_op(gpu):
     assert_as_on_the_cpu(gpu, lambda: both(tf.constant(noise(2, 60))), 1e-4)
 
 
-def test_variables_constants_and_control_flow(plugin):
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_variables_constants_and_control_flow(plugin, dtype):
     def work():
-        total = tf.Variable(numbers(5))
+        total = tf.Variable(start := numbers(5).astype(dtype))
 
         @tf.function
         def step(z):
             for _ in tf.range(3):
-                z = z * numbers(5) + 1j
+                z = z * start + 1j
             total.assign_add(z if tf.abs(z[0]) > 0.1 else tf.zeros_like(z) - 2)
             return z
 
-        return step(tf.constant(numbers(5))), total
+        return step(tf.constant(start)), total
 
     assert_as_on_the_cpu(GPU, work)
 
@@ -102,7 +108,64 @@ def test_the_bits_are_never_taken_for_integers(fallbacks):
     def work():
         z = tf.constant(numbers(3, 4))
         rows = tf.function(lambda: tf.map_fn(lambda row: row * row, z))()
-        return rows, tf.function(tf.tanh)(z), tf.reduce_prod(z), tf.cast(z, tf.complex128) * 2
+        return rows, tf.function(tf.math.unsorted_segment_prod)(z, [1, 0, 1], 2)
 
     assert_as_on_the_cpu(GPU, work)
-    assert fallbacks() == {"Tanh": 1, "Prod": 1, "Cast": 1, "Mul": 1}
+    assert fallbacks() == {"UnsortedSegmentProd": 1}
+
+
+def test_every_op_on_complex128_in_the_evaluator():
+    with tf.device("/CPU:0"):
+        for row in WIDE_ROWS:
+            check_lowered(row, row.run(), symbolic=True)
+
+
+@slow
+@pytest.mark.parametrize("rows", batches(WIDE_ROWS), ids=lambda rows: rows[0].op)
+def test_every_op_on_complex128_in_a_function(gpu, rows):
+    check_together(rows, gpu)
+
+
+@slow
+@pytest.mark.parametrize("row", WIDE_ROWS, ids=lambda row: row.op)
+def test_every_op_on_complex128_eagerly(plugin, row):
+    with tf.device("/CPU:0"):
+        expected = row.run()
+    with tf.device(GPU):
+        row.check(row.run(), expected)
+
+
+def test_complex128_on_a_device_without_float64(plugin, fallbacks, monkeypatch):
+    profile = dataclasses.replace(plugin.profiles[1], fp64=False)
+    monkeypatch.setattr(plugin.devices[1], "profile", profile)
+    with tf.device(GPU):
+        assert tf.square(tf.constant([1 + 2.0**-40 * 1j])).numpy() == [1 + 2.0**-39 * 1j]
+    assert fallbacks() == {"Square": 1}
+
+
+def test_lengths_share_their_programs(plugin, programs):
+    def transform(lengths):
+        before = len(programs)
+        for length in lengths:
+            with tf.device(GPU):
+                assert_is_spectrum(tf.signal.fft(numbers(3, length)).numpy(), numbers(3, length))
+        return len(programs) - before
+
+    assert transform([301, 302, 307, 310, 333]) == 1
+    assert transform([320]) == 1, "a round length has a faster one"
+
+
+@slow
+def test_long_lengths_share_their_programs(gpu, programs):
+    def round_trip(x):
+        spectrum = tf.signal.rfft(x, tf.shape(x)[1:])
+        return spectrum, tf.signal.irfft(spectrum, tf.shape(x)[1:])
+
+    function = tf.function(round_trip, input_signature=[tf.TensorSpec([2, None])])
+    for length in range(1101, 2000, 37):
+        with tf.device(gpu):
+            spectrum, back = function(noise(2, length))
+        want = np.fft.rfft(noise(2, length).astype(float))
+        assert np.linalg.norm(spectrum - want) <= 1e-6 * np.linalg.norm(want)
+        np.testing.assert_allclose(back, noise(2, length), atol=3e-6)
+    assert len(programs) <= 3

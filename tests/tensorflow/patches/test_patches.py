@@ -24,7 +24,7 @@ from anygpu.tensorflow.patches.targets import TargetMoved, check_uses
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 pytestmark = pytest.mark.usefixtures("plugin")
-each_required_patch = pytest.mark.parametrize(("name", "patch"), required.patches([]))
+each_required_patch = pytest.mark.parametrize(("name", "patch"), required.patches([], print))
 each_speed_patch = pytest.mark.parametrize("patch", catalog.PATCHES, ids=lambda x: x.name)
 
 

@@ -8,7 +8,7 @@
 
 tensorflow_api tf;
 ag_callbacks python;
-offered_device offered[MOST_DEVICES];
+offered_device offered[AG_MOST_DEVICES];
 int offered_count;
 
 typedef struct retired_kernel {
@@ -33,8 +33,12 @@ void ag_set_callbacks(const ag_callbacks *callbacks) {
   python_lock = os_mutex_new();
 }
 
+void ag_withdraw_devices(int first) {
+  while (offered_count > first) offered[--offered_count] = (offered_device){0};
+}
+
 void ag_offer_device(const char *name, const char *vendor, int64_t reported, int64_t usable, uint64_t largest) {
-  if (offered_count == MOST_DEVICES) return;
+  if (offered_count == AG_MOST_DEVICES) return;
   offered_device *device = &offered[offered_count];
   device->ordinal = offered_count++;
   snprintf(device->name, sizeof device->name, "%s", name);

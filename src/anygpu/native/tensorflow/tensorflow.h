@@ -13,7 +13,7 @@ enum {
   TF_FAILED_PRECONDITION = 9,
   TF_INTERNAL = 13
 };
-enum { TF_UINT8 = 4, MOST_DEVICES = 64 };
+enum { TF_UINT8 = 4 };
 
 typedef struct {
   const void *data;
@@ -90,7 +90,7 @@ typedef struct {
 
 extern tensorflow_api tf;
 extern ag_callbacks python;
-extern offered_device offered[MOST_DEVICES];
+extern offered_device offered[AG_MOST_DEVICES];
 extern int offered_count;
 
 /* Brackets each call to Python. If the interpreter is exiting, sets the status and gives false. */

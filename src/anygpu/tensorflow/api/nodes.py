@@ -26,9 +26,12 @@ IR_TYPES: dict[int, DType] = {
     }.items()
 }
 COMPLEX64: int = types_pb2.DT_COMPLEX64
-# The types that a graph can hold, each with the type that it is held as.
-HELD_TYPES: dict[int, DType] = {**IR_TYPES, COMPLEX64: dtypes.UINT64}
-NUMERIC_TYPES = frozenset({*HELD_TYPES, types_pb2.DT_COMPLEX128})
+COMPLEX128: int = types_pb2.DT_COMPLEX128
+COMPLEX_TYPES = {COMPLEX64: dtypes.COMPLEX64, COMPLEX128: dtypes.COMPLEX128}
+# The types that a graph can hold, each with the type of an element in memory. No node has the last
+# one: see `ir.library.complex.as_held`.
+HELD_TYPES: dict[int, DType] = {**IR_TYPES, COMPLEX64: dtypes.UINT64, COMPLEX128: dtypes.COMPLEX128}
+NUMERIC_TYPES = frozenset(HELD_TYPES)
 BOOL: int = types_pb2.DT_BOOL
 INT32: int = types_pb2.DT_INT32
 RESOURCE: int = types_pb2.DT_RESOURCE
@@ -135,7 +138,7 @@ def _plain(value: Any, kind: str) -> Any:
         case "string":
             return value.decode(errors="replace")
         case "type":
-            return dtypes.COMPLEX64 if value == COMPLEX64 else IR_TYPES.get(value, np.dtype(object))
+            return COMPLEX_TYPES.get(value, IR_TYPES.get(value, np.dtype(object)))
         case "shape":
             return None if value.unknown_rank else [dim.size for dim in value.dim]
         case "tensor":

@@ -18,18 +18,18 @@ from anygpu.ir.dtypes import Array
 from anygpu.messages import counted, say
 from anygpu.runtime.device import Device, pointer_to
 from anygpu.runtime.native import ffi, lib
-from anygpu.settings import Log
 from anygpu.tensorflow.api import capi
 from anygpu.tensorflow.api.nodes import IR_TYPES
 from anygpu.tensorflow.api.status import StatusError
+from anygpu.tensorflow.diagnostics.reference import Reference
 from anygpu.tensorflow.execution import cpu, fallback
 from anygpu.tensorflow.execution.arguments import Argument
-from anygpu.tensorflow.lowerings.registry import DEVICE_ONLY
 from anygpu.tensorflow.subgraphs import naming
 from anygpu.tensorflow.subgraphs.subgraph import Subgraph
 
 # Of a tensor's largest value, by the bits of the fraction in the coarsest type that went into it.
 _TOLERANCES = {7: 1e-1, 10: 2e-2, 23: 1e-3, 52: 1e-8}
+Written = Sequence[tuple[int, tuple[int, ...]]]  # the address and shape of each result
 Lookup = Callable[[int, int, Any], tuple[Subgraph, cpu.Kernels, Device, Sequence[Argument]]]
 
 
@@ -74,33 +74,47 @@ class Checker:
     ) -> None:
         with capi.reporting_to(status):
             graph, kernels, device, arguments = self._look_up(number, ordinal, tensors)
-            if not outputs:
-                self._pending.expected = self._on_cpu(graph, kernels, device, arguments)
-            elif (expected := vars(self._pending).pop("expected")) is not None:
-                targets = [*_results(graph, outputs, shapes), *_variables(arguments)]
-                self._compare(graph, device, arguments, targets, expected)
+            if not outputs:  # the launches will change the variables
+                self._pending.inputs = fallback.inputs_on_cpu(arguments, device)
+                return
+            inputs = vars(self._pending).pop("inputs")
+            reference = Reference(kernels, device, _states(graph, outputs[-1]))
+            written = list(_written(len(graph.results), outputs, shapes))
+            self._judge(graph, reference, device, arguments, inputs, written)
 
-    def _on_cpu(
-        self, graph: Subgraph, kernels: cpu.Kernels, device: Device, arguments: Sequence[Argument]
-    ) -> list[Array] | None:
-        if graph.drawing:
-            why = "it draws random numbers"
-        elif any(DEVICE_ONLY.fullmatch(x.op) for x in graph.operations):
-            why = "it has no CPU kernel"
-        else:
-            inputs = fallback.inputs_on_cpu(arguments, device)
-            try:
-                results = graph.run(inputs, kernels.run)
-                pairs = zip(arguments, inputs, strict=True)
-                variables = [(x.tf_type, h) for x, h in pairs if x.kind == lib.AG_VARIABLE]
-                results += itertools.starmap(cpu.read_variable, variables)
-                return list(map(cpu.array_of, results))
-            except StatusError as error:
-                why = f"the CPU refuses it: {error}"
-        next(self._outcomes["skipped"])
-        level = Log.NORMAL if graph.is_cluster or "refuses" in why else Log.BUILDS
-        self._once(graph, f"{naming.title(graph)} is not compared, since {why}", level)
-        return None
+    def around(
+        self,
+        run: Callable[[], Written],
+        graph: Subgraph,
+        kernels: cpu.Kernels,
+        device: Device,
+        arguments: Sequence[Argument],
+    ) -> None:
+        """For an op that takes several plans."""
+        inputs = fallback.inputs_on_cpu(arguments, device)
+        self._judge(graph, Reference(kernels, device, {}), device, arguments, inputs, run())
+
+    def _judge(
+        self,
+        graph: Subgraph,
+        reference: Reference,
+        device: Device,
+        arguments: Sequence[Argument],
+        inputs: Sequence[Any],
+        written: Written,
+    ) -> None:
+        try:
+            results = graph.run(inputs, reference.run)
+            pairs = zip(arguments, inputs, strict=True)
+            variables = [(x.tf_type, h) for x, h in pairs if x.kind == lib.AG_VARIABLE]
+            results += itertools.starmap(cpu.read_variable, variables)
+        except StatusError as error:
+            next(self._outcomes["skipped"])
+            title = naming.title(graph)
+            self._once(graph, f"{title} is not compared, since the CPU refuses it: {error}")
+            return
+        targets = [*_results(graph, written), *_variables(arguments)]
+        self._compare(graph, device, arguments, targets, list(map(cpu.array_of, results)))
 
     def _compare(
         self,
@@ -128,26 +142,33 @@ class Checker:
                 return
         next(self._outcomes["agreed"])
 
-    def _once(self, graph: Subgraph, line: str, level: Log = Log.NORMAL) -> None:
+    def _once(self, graph: Subgraph, line: str) -> None:
         if (key := (hash(graph.structure), line[:3])) not in self._said:
             self._said.add(key)
-            say(f"check: {line}", level)
+            say(f"check: {line}")
 
     def _summarize(self) -> None:
         counts = (f"{next(counter):,} {name}" for name, counter in self._outcomes.items())
         say(f"check against the CPU: {', '.join(counts)}")
 
 
-def _results(
-    graph: Subgraph, outputs: Any, shapes: Any
-) -> Iterator[tuple[str, int, tuple[int, ...], bool]]:
-    positions = {x.name: k for k, x in enumerate(graph.operations)}
-    for k, (name, port) in enumerate(graph.results):
-        source = naming.op_name(graph, positions[name])
+def _states(graph: Subgraph, address: int) -> dict[str, Array]:
+    words = ffi.cast("uint64_t(*)[3]", address)
+    return {x.name: np.array(list(words[k]), np.uint64) for k, x in enumerate(graph.drawing)}
+
+
+def _written(count: int, outputs: Any, shapes: Any) -> Iterator[tuple[int, tuple[int, ...]]]:
+    for k in range(count):
         dims = ffi.cast("int64_t *", shapes + 1)
-        shape = tuple(dims[0 : shapes.rank])
-        yield f"the result {source}:{port}", outputs[k], shape, k < graph.host_results
-        shapes = ffi.cast("ag_output *", dims + len(shape))
+        yield outputs[k], tuple(dims[0 : shapes.rank])
+        shapes = ffi.cast("ag_output *", dims + shapes.rank)
+
+
+def _results(graph: Subgraph, written: Written) -> Iterator[tuple[str, int, tuple[int, ...], bool]]:
+    positions = {x.name: k for k, x in enumerate(graph.operations)}
+    for k, ((name, port), place) in enumerate(zip(graph.results, written, strict=True)):
+        source = naming.op_name(graph, positions[name])
+        yield f"the result {source}:{port}", *place, k < graph.host_results
 
 
 def _variables(arguments: Sequence[Argument]) -> Iterator[tuple[str, int, tuple[int, ...], bool]]:

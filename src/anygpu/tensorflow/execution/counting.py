@@ -1,7 +1,8 @@
 """Running an op whose results have sizes that depend on data.
 
 The first plan counts, and only the counts come to the host. The second takes them as symbols, so
-no kernel is built for a size, and fills the results. Both come from the op's one lowering.
+no kernel is built for a size, and fills the results. An op that works in rounds repeats a third
+plan between the two, until that reports no more work. All come from the op's one lowering.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from tensorflow.core.framework import types_pb2
 
 from anygpu.ir import checks
 from anygpu.ir.compose import full
-from anygpu.ir.dtypes import BOOL, INT64, UINT8
+from anygpu.ir.dtypes import BOOL, INT64, UINT8, Array
 from anygpu.ir.value import Value
 from anygpu.runtime.device import Device
 from anygpu.runtime.native import ffi, lib
@@ -49,7 +50,16 @@ class _Counting(Subgraph):
     """Its results are the counts, on the host, and the kept tensors."""
 
     def run(self, inputs: Sequence[Any], execute: Callable[..., Any]) -> list[Any]:
+        return self._until_asked(inputs, execute, lambda request: request)
+
+    def paired_results(self) -> set[int]:
+        return set()
+
+    def _until_asked(
+        self, inputs: Sequence[Any], execute: Callable[..., Any], then: Callable[[Request], Request]
+    ) -> list[Any]:
         def stop(request: Request) -> list[Value]:
+            request = then(request)
             raise _Asked(request.sizes, *request.kept)
 
         try:
@@ -61,29 +71,43 @@ class _Counting(Subgraph):
         return results + [full([0], 0, UINT8)] * (1 + MOST_KEPT - len(results))
 
 
+class _Advancing(_Counting):
+    """One round. It takes what `_Filling` takes."""
+
+    def run(self, inputs: Sequence[Any], execute: Callable[..., Any]) -> list[Any]:
+        def advanced(request: Request) -> Request:
+            return request.advanced(*_resumed(request, inputs[-1 - MOST_KEPT :]))
+
+        return self._until_asked(inputs[: -1 - MOST_KEPT], execute, advanced)
+
+
 class _Filling(Subgraph):
     """After the op's inputs it takes one row of the counts, and the bits of the kept tensors."""
 
     def run(self, inputs: Sequence[Any], execute: Callable[..., Any]) -> list[Any]:
-        own, (sizes, *stored) = inputs[: -1 - MOST_KEPT], inputs[-1 - MOST_KEPT :]
         calls = 1
 
         def answer(request: Request) -> list[Value]:
             nonlocal calls
-            checks.forget()
             calls = int(request.sizes.shape[0])
-            kept = map(_restored, request.kept, stored)
-            return list(request.fill(*lower.static(sizes), *kept)) * calls
+            return list(request.fill(*_resumed(request, inputs[-1 - MOST_KEPT :]))) * calls
 
         with data_sizes.answering(answer):
-            results = super().run(own, execute)
+            results = super().run(inputs[: -1 - MOST_KEPT], execute)
         return results[: len(results) // calls]
 
 
-def _restored(x: Value, bits: Value) -> Value:
-    if x.size == 0:
-        return x
-    return (bits.cast(BOOL) if x.dtype == BOOL else bits.bitcast(x.dtype)).reshape(x.shape)
+def _resumed(request: Request, given: Sequence[Value]) -> list[Any]:
+    """The counts and the kept tensors of the last plan, which has made the checks so far."""
+
+    def restored(x: Value, bits: Value) -> Value:
+        if x.size == 0:
+            return x
+        elements = bits.cast(BOOL) if x.dtype == BOOL else bits.bitcast(x.dtype)
+        return elements if request.advance else elements.reshape(x.shape)
+
+    checks.forget()
+    return [*lower.static(given[0]), *map(restored, request.kept, given[1:])]
 
 
 def _as(kind: type[Subgraph], graph: Subgraph, **changes: Any) -> Subgraph:
@@ -129,10 +153,15 @@ class _Call:
             lib.ag_plan_release(native)
 
 
-def _flat(address: int, output: Output, number: int) -> Argument:
+def _kept(address: int, output: Output, number: int) -> Argument:
     count, nbytes = math.prod(output.shape), output.nbytes
     tf_type = _BITS[nbytes // count if count else 1]
-    return Argument(tf_type, lib.AG_ON_DEVICE, (count,), number, address, nbytes)
+    return Argument(tf_type, lib.AG_ON_DEVICE, tuple(output.shape), number, address, nbytes)
+
+
+def _keyed(row: Array, number: int) -> Argument:
+    address = row.ctypes.data
+    return Argument(types_pb2.DT_INT64, lib.AG_KEYED, row.shape, number, address, row.nbytes)
 
 
 def run(
@@ -143,29 +172,33 @@ def run(
     ordinal: int,
     arguments: Sequence[Argument],
     context: Any,
-) -> None:
-    """Raises `Refusal` before any output exists."""
+) -> list[tuple[int, tuple[int, ...]]]:
+    """Each output's address and shape. Raises `Refusal` before any output exists."""
     first, types = len(arguments), graph.operations[0].output_types
     counter = planner_of(_as(_Counting, graph, host_results=1, waits=True))
     kinds = (*graph.input_kinds, lib.AG_KEYED, *[lib.AG_ON_DEVICE] * MOST_KEPT)
     filler = planner_of(_as(_Filling, graph, input_kinds=kinds))
-    counting = counter.plan(device, arguments, {})
     with ExitStack() as tensors:
         own = _Call(ordinal, context, tensors, hand_over)
-        counts = np.empty(counting.outputs[0].shape, np.int64)
-        kept = [
-            _flat(own.scratch(x.nbytes), x, number)
-            for number, x in enumerate(counting.outputs[1:], first + 1)
-        ]
-        own.replay(counting, arguments, [counts.ctypes.data, *(x.address for x in kept)])
-        fills = []
-        for row in counts:
-            address = row.ctypes.data
-            sizes = Argument(
-                types_pb2.DT_INT64, lib.AG_KEYED, row.shape, first, address, row.nbytes
-            )
-            given = [*arguments, sizes, *kept]
-            fills.append((filler.plan(device, given, {}), given))
-        outputs = enumerate(types)
-        for plan, given in fills:
-            own.replay(plan, given, [own.output(*next(outputs), x) for x in plan.outputs])
+
+        def count(planner: Planner, given: Sequence[Argument]) -> tuple[Array, list[Argument]]:
+            plan = planner.plan(device, given, {})
+            counts = np.empty(plan.outputs[0].shape, np.int64)
+            with tensors.pop_all():  # what the last round kept goes after this one
+                numbered = enumerate(plan.outputs[1:], first + 1)
+                kept = [_kept(own.scratch(x.nbytes), x, number) for number, x in numbered]
+                own.replay(plan, given, [counts.ctypes.data, *(x.address for x in kept)])
+            return counts, kept
+
+        counts, kept = count(counter, arguments)
+        while graph.operations[0].op in data_sizes.OPS_IN_ROUNDS and counts[0, 0] > 0:
+            advancer = planner_of(_as(_Advancing, graph, host_results=1, input_kinds=kinds))
+            counts, kept = count(advancer, [*arguments, _keyed(counts[0], first), *kept])
+        calls = [[*arguments, _keyed(row, first), *kept] for row in counts]
+        plans, outputs = [filler.plan(device, given, {}) for given in calls], enumerate(types)
+        written = []
+        for plan, given in zip(plans, calls, strict=True):
+            results = [(own.output(*next(outputs), x), tuple(x.shape)) for x in plan.outputs]
+            own.replay(plan, given, [address for address, _ in results])
+            written += results
+        return written

@@ -100,8 +100,8 @@ def read_variable(tf_type: int, variable: Any) -> Any:
 class Kernels:
     """The CPU kernels behind one of ours. A random op's state lives as long as this does."""
 
-    def __init__(self) -> None:
-        self._functions: dict[tuple[str, bool], str] = {}
+    def __init__(self, sharing: Kernels | None = None) -> None:
+        self._functions: dict[tuple[Operation, bool], str] = sharing._functions if sharing else {}
 
     def close(self) -> None:
         for name in self._functions.values():
@@ -123,14 +123,14 @@ class Kernels:
             raise
 
     def _function(self, operation: Operation, xla: bool) -> str:
-        if (operation.name, xla) not in self._functions:
+        if (operation, xla) not in self._functions:
             function = _wrap(operation, f"anygpu_fallback_{uuid.uuid4().hex}")
             if xla:
                 function.attr["_XlaMustCompile"].b = True
             encoded = function.SerializeToString()
             call(api.TFE_ContextAddFunctionDef, _context(), encoded, len(encoded))
-            self._functions[operation.name, xla] = function.signature.name
-        return self._functions[operation.name, xla]
+            self._functions[operation, xla] = function.signature.name
+        return self._functions[operation, xla]
 
 
 def _wrap(operation: Operation, name: str) -> Any:

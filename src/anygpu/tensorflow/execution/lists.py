@@ -135,6 +135,7 @@ class ListPlanner:
         dtype = HELD_TYPES[operation.output_types[0]] if operation.output_types else None
         if (
             dtype is None
+            or dtype.kind == "c"
             or not 0 < sum(math.prod(x.shape) for x in tensors.values()) < MOST_ELEMENTS
         ):
             return None

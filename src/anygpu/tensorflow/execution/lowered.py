@@ -10,13 +10,14 @@ import numpy as np
 
 from anygpu.ir import build, checks, compose, dtypes, origins
 from anygpu.ir.graph import Graph, Invalid, Node, Op
+from anygpu.ir.library.complex import as_held
 from anygpu.ir.loops import weights_of
 from anygpu.ir.symbolic.sizes import Scope, Shape, Size
 from anygpu.ir.value import Value
 from anygpu.messages import progress
 from anygpu.runtime.execution.binding import Slot
 from anygpu.runtime.native import lib
-from anygpu.tensorflow.api.nodes import HELD_TYPES, Operation
+from anygpu.tensorflow.api.nodes import COMPLEX_TYPES, HELD_TYPES, Operation
 from anygpu.tensorflow.control.lowering import lower_any
 from anygpu.tensorflow.execution.arguments import Argument
 from anygpu.tensorflow.execution.plans import RECORD_SLOTS
@@ -102,9 +103,10 @@ def lower_request(request: Request) -> Lowered:
     slots.update(zip(graph.parameters[len(slots) :], RECORD_SLOTS, strict=False))
     if not request.has_float64 and any(x.dtype == dtypes.FLOAT64 for x in graph.nodes()):
         raise Refusal(subgraph.operations[0].op, "the device has no float64")
+    paired = subgraph.paired_results()
     interface = Interface(
         tuple(x if isinstance(x, int) else str(x) for x in sizes),
-        tuple(Result(x.node.shape, x.node.dtype) for x in results),
+        tuple(_result(x, k in paired) for k, x in enumerate(results)),
         tuple(known.items()),
         tuple(x.skipped for x in generators.values()),
         tuple(sorted(slots[x].number for x in weights_of(graph) if x in slots)),
@@ -112,6 +114,10 @@ def lower_request(request: Request) -> Lowered:
     )
     outputs = [Slot(len(arguments) + 1 + k, k < on_host) for k in computed]
     return Lowered(graph, scope, slots, outputs, stated.sites, interface)
+
+
+def _result(x: Value, is_paired: bool) -> Result:
+    return Result(x.shape[:-1], dtypes.COMPLEX128) if is_paired else Result(x.shape, x.dtype)
 
 
 def _sizes(request: Request, scope: Scope) -> list[Size]:
@@ -171,10 +177,12 @@ def _inputs(
                 values = np.array([next(sizes) for _ in values.flat], object).reshape(values.shape)
             inputs.append(Value(build.literal(values, dtype)))
             continue
-        value = compose.parameter(f"input{number}", [next(sizes) for _ in argument.shape], dtype)
+        shape = [next(sizes) for _ in argument.shape]
+        value = compose.parameter(f"input{number}", *as_held(shape, dtype))
         if argument.same_as != number:
             inputs.append(inputs[argument.same_as])
             continue
-        inputs.append(Variable(value) if argument.kind == lib.AG_VARIABLE else value)
+        is_complex = argument.tf_type in COMPLEX_TYPES
+        inputs.append(Variable(value, is_complex) if argument.kind == lib.AG_VARIABLE else value)
         slots[value.node] = Slot(number, argument.on_host)
     return inputs, slots

@@ -19,7 +19,7 @@ from anygpu.tensorflow.lowerings.lists import list_ops
 from anygpu.tensorflow.subgraphs.subgraph import nested
 
 
-def _handle(values: Any, tf_type: int) -> Any:
+def handle_of_values(values: Any, tf_type: int) -> Any:
     array = np.array(values, IR_TYPES[tf_type])
     tensor = cpu.new_tensor(tf_type, array.shape, array.nbytes)
     ffi.memmove(api.TF_TensorData(tensor), array.tobytes(), array.nbytes)
@@ -65,22 +65,24 @@ class Kernels(cpu.Kernels):
         count = cpu.array_of(self._list_op("TensorListLength", tf_type, items))
         try:
             table, form = (
-                self._list_op("TensorListStack", tf_type, items, _handle(-1, INT32)),
+                self._list_op("TensorListStack", tf_type, items, handle_of_values(-1, INT32)),
                 list_ops.DENSE,
             )
         except StatusError as error:
             if "fully" not in str(error):  # "fully defined": the list has no item to tell the shape
                 raise
-            table, form = _handle([], tf_type), list_ops.UNSHAPED
-        return [table, _handle([count, form], INT32)]
+            table, form = handle_of_values([], tf_type), list_ops.UNSHAPED
+        return [table, handle_of_values([count, form], INT32)]
 
     def _from_parts(self, table: Array, description: Array, tf_type: int) -> Any:
         (count, form, *lines), shape = description, table.shape[1:]
-        declared = _handle(-1 if form == list_ops.UNSHAPED else shape, INT32)
+        declared = handle_of_values(-1 if form == list_ops.UNSHAPED else shape, INT32)
         if form in (list_ops.UNSET, list_ops.UNSHAPED):
-            return self._list_op("TensorListReserve", tf_type, declared, _handle(count, INT32))
+            return self._list_op(
+                "TensorListReserve", tf_type, declared, handle_of_values(count, INT32)
+            )
         if form == list_ops.FORMULA:
             first, slopes = np.reshape(lines, (2, -1))
             table = (first + np.arange(count)[:, None] * slopes).reshape(count, *shape)
-        whole = _handle(np.broadcast_to(table, (count, *shape)), tf_type)
+        whole = handle_of_values(np.broadcast_to(table, (count, *shape)), tf_type)
         return self._list_op("TensorListFromTensor", tf_type, whole, declared)

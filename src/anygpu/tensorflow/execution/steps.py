@@ -10,6 +10,7 @@ from pathlib import Path
 
 from anygpu.compiler.program import Program
 from anygpu.ir.graph import Graph, Invalid, Node
+from anygpu.ir.library.complex import bits_of
 from anygpu.ir.symbolic.sizes import Scope
 from anygpu.messages import say
 from anygpu.runtime.device import Device
@@ -111,8 +112,8 @@ def _spread(device: Device, arguments: Sequence[Argument], slot: Slot) -> Spread
         return Spread(0, 2**32)
     x = arguments[slot.number]
     if x.on_host or not x.nbytes:
-        return Spread.of(x.host_values())
-    return Spread.of(device.read(x.address, x.shape, HELD_TYPES[x.tf_type]))
+        return Spread.of(bits_of(x.host_values()))
+    return Spread.of(bits_of(device.read(x.address, x.shape, HELD_TYPES[x.tf_type])))
 
 
 def _save(folder: Path, number: int, step: SavedStep) -> None:

@@ -64,7 +64,7 @@ class _Kernel:
 
 class Plugin:
     def __init__(self, infos: Sequence[DeviceInfo], profiles: Sequence[Profile]) -> None:
-        self.infos, self.profiles = infos, profiles
+        self.infos, self.profiles = list(infos), list(profiles)  # by ordinal
         self.devices: dict[int, Device] = {}
         self._kernels: dict[int, _Kernel] = {}
         self._replayed: dict[int, PlanInUse] = {}  # by plan, while the shim has that
@@ -79,13 +79,30 @@ class Plugin:
 
     def connect(self) -> None:
         lib.ag_set_callbacks(ffi.new("ag_callbacks *", self._callbacks))
-        for info in self.infos:
-            name, vendor = info.title.encode(), info.vendor.encode()
-            sizes = info.memory, usable_memory(info), info.largest_allocation
-            lib.ag_offer_device(name, vendor, *sizes)
+        self._offer(0)
         atexit.register(self._exit)
         self._profiler = Profiler()
         self._checker = Checker(self._to_check) if settings().check else None
+
+    def _offer(self, first: int) -> None:
+        lib.ag_withdraw_devices(first)
+        for info in self.infos[first:]:
+            name, vendor = info.title.encode(), info.vendor.encode()
+            sizes = info.memory, usable_memory(info), info.largest_allocation
+            lib.ag_offer_device(name, vendor, *sizes)
+
+    def repeat_device(self, ordinals: range, times: int) -> None:
+        """Offers a card so many times in place of these ordinals. Later cards get new ones."""
+        if times == len(ordinals):
+            return
+        first, stop = ordinals.start, ordinals.stop
+        if any(k >= first + min(times, len(ordinals)) for k in self.devices):
+            raise RuntimeError("Virtual devices cannot be modified after being initialized")
+        if len(self.infos) - len(ordinals) + times > lib.AG_MOST_DEVICES:
+            raise ValueError(f"anygpu can have at most {lib.AG_MOST_DEVICES} logical devices")
+        self.infos[first:stop] = [self.infos[first]] * times
+        self.profiles[first:stop] = [self.profiles[first]] * times
+        self._offer(first + min(times, len(ordinals)))
 
     def _exit(self) -> None:
         for ordinal in list(self.devices):
@@ -194,8 +211,14 @@ class Plugin:
         if counting.serves(graph):  # it has no single plan, but runs on the device
             self._forget_retired()
             hand_over = functools.partial(self._hand_over, graph)
+            run = functools.partial(
+                counting.run, graph, self._planner, hand_over, device, ordinal, arguments, context
+            )
             try:
-                counting.run(graph, self._planner, hand_over, device, ordinal, arguments, context)
+                if self._checker:
+                    self._checker.around(run, graph, kernel.cpu_kernels, device, arguments)
+                else:
+                    run()
                 return
             except Refusal as refused:
                 refusal = Refusal(refused.op, refused.reason)

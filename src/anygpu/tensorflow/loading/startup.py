@@ -149,7 +149,7 @@ def _load() -> None:
         reporting.report_this_process(patches.skipped)
     internals.load_device_library(str(native.LIBRARY))
     registration.register(kernels)
-    patches.install(infos)
+    patches.install(started.infos, started.repeat_device)
     internals.set_defaults()
     plugin, status.patches, status.absence = started, patches, ""
     chosen = [f"GPU:{k} is {info.title} ({info.platform})" for k, info in enumerate(infos)]

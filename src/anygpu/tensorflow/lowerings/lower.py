@@ -9,11 +9,12 @@ from anygpu.ir import build, dtypes
 from anygpu.ir.dtypes import Array
 from anygpu.ir.evaluate import evaluate
 from anygpu.ir.graph import Invalid, Node, Op, in_order
+from anygpu.ir.library.complex import Complex, as_held, unpacked
 from anygpu.ir.symbolic.sizes import Undecided
 from anygpu.ir.value import Value
 from anygpu.tensorflow.api.cluster_ops import IF, WHILE
 from anygpu.tensorflow.api.nodes import (
-    COMPLEX64,
+    COMPLEX_TYPES,
     HELD_TYPES,
     IR_TYPES,
     RESOURCE,
@@ -39,7 +40,7 @@ def _lowering_of(operation: Operation) -> Lowering | None:
     types = {*operation.input_types, *operation.output_types}
     if VARIANT in types:
         return VARIANT_LOWERINGS.get(operation.op)
-    if COMPLEX64 in types and operation.op in COMPLEX_LOWERINGS:
+    if not types.isdisjoint(COMPLEX_TYPES) and operation.op in COMPLEX_LOWERINGS:
         return COMPLEX_LOWERINGS[operation.op]
     return LOWERINGS.get(operation.op)
 
@@ -62,7 +63,7 @@ def obstacle(operation: Operation, has_float64: bool) -> str | None:
     ):
         if tf_type not in held and tf_type not in (RESOURCE, VARIANT):
             return f"anygpu has no lowering for {type_name(tf_type)}"
-        if not has_float64 and type_name(tf_type) == "float64":
+        if not has_float64 and type_name(tf_type) in ("float64", "complex128"):
             return "the device has no float64"
     if not lowering.applies(operation.attributes):
         return "anygpu has no lowering for these attributes"
@@ -87,10 +88,19 @@ def lower(
 ) -> list[Value]:
     lowering = _lowering_of(operation)
     assert lowering is not None
-    flat = (
-        static(x) if kind == "Static" and isinstance(x, Value) else x
-        for kind, x in zip(input_kinds(operation), inputs, strict=True)
-    )
+    is_complex = lowering is COMPLEX_LOWERINGS.get(operation.op)
+
+    def taken(x: Value | Variable, kind: str, tf_type: int) -> Any:
+        if isinstance(x, Variable):
+            if x.is_complex != is_complex and operation.op != "VariableShape":
+                raise Invalid(f"{operation.op} is for another type than its variable's")
+        elif kind == "Static" and isinstance(x, Value):
+            return static(x)
+        elif is_complex and tf_type in COMPLEX_TYPES:
+            return unpacked(x)
+        return x
+
+    flat = map(taken, inputs, input_kinds(operation), operation.input_types)
     arguments: list[Any] = [
         [next(flat) for _ in argument.types] if argument.is_list else next(flat)
         for argument in operation.inputs
@@ -107,13 +117,17 @@ def lower(
         returned = lowering.function(*arguments, **named)
     finally:
         data_errors.current_op.reset(outer)
-    results = [returned] if isinstance(returned, Value) else list(returned or ())
+    results: list[Any] = (
+        [returned] if isinstance(returned, Value | Complex) else list(returned or ())
+    )
     outputs = []
     for result, tf_type in zip(results, operation.output_types, strict=True):
         if tf_type == VARIANT:
             outputs.append(result)
             continue
-        dtype = HELD_TYPES[tf_type]
+        if isinstance(result, Complex):
+            result = result.packed()
+        dtype = as_held((), HELD_TYPES[tf_type])[1]
         if result.dtype not in (dtype, dtypes.computed_in(dtype)):
             raise Invalid(f"{operation.op} gives {result} where {dtype} is expected")
         outputs.append(result.cast(dtype))

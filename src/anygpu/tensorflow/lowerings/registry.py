@@ -3,6 +3,7 @@
 A lowering's positional parameters are the op's inputs, and their annotations say how each arrives:
 
 - `Value`, or `list[Value]` for a list input: a tensor.
+- `Complex`: a complex tensor, for the lowerings in `COMPLEX_LOWERINGS`. They may also return one.
 - `Static`, or `list[Static]`: integers that decide shapes, as an array of sizes. They may be
   symbolic. `int(size)` is right for an axis, but specialises the program on that value.
 - `Shaped`, or `list[Shaped]`: a tensor whose shape and type are used, but not its elements.
@@ -44,8 +45,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 class Variable:
     """A resource variable as a graph sees it. Assignments keep its shape and type."""
 
-    def __init__(self, value: Value) -> None:
-        self.value = value
+    def __init__(self, value: Value, is_complex: bool = False) -> None:
+        self.value, self.is_complex = value, is_complex  # a complex value is packed
 
     def assign(self, value: Value) -> None:
         require(
@@ -77,11 +78,15 @@ class Lowering:
 
 
 LOWERINGS: dict[str, Lowering] = {}
-COMPLEX_LOWERINGS: dict[str, Lowering] = {}  # for nodes that take or give complex64
+COMPLEX_LOWERINGS: dict[str, Lowering] = {}  # for nodes that take or give complex numbers
 VARIANT_LOWERINGS: dict[str, Lowering] = {}  # for nodes that take or give a variant
 
 # These have no CPU kernel to fall back on, or to word their errors.
-DEVICE_ONLY = re.compile(r"CudnnRNN.*|CTCLossV2")
+DEVICE_ONLY = re.compile(r"CudnnRNN.*|CTCLossV2|GenerateBoundingBoxProposals")
+
+
+def _kind(annotation: str) -> str:
+    return "Value" if "Complex" in annotation else annotation.removeprefix("list[").rstrip("]")
 
 
 def lowers(
@@ -98,11 +103,7 @@ def lowers(
 
     def register(function: _F) -> _F:
         parameters = inspect.signature(function).parameters.values()
-        inputs = tuple(
-            p.annotation.removeprefix("list[").removesuffix("]")
-            for p in parameters
-            if p.kind is p.POSITIONAL_OR_KEYWORD
-        )
+        inputs = tuple(_kind(p.annotation) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
         attributes = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         for op in ops:

@@ -13,6 +13,7 @@ from anygpu.messages import say
 from anygpu.runtime.devices.info import DeviceInfo
 from anygpu.settings import Log, settings
 from anygpu.tensorflow.patches import required, speed
+from anygpu.tensorflow.patches.required.logical_devices import Repeat
 from anygpu.tensorflow.patches.speed import catalog, hashes
 from anygpu.tensorflow.patches.targets import Replacement
 
@@ -23,9 +24,9 @@ class Patches:
         self.replaced: dict[str, list[Replacement]] = {}  # by the name of the speed patch
         self.skipped: list[str] = []  # a sentence for each speed patch that stepped aside
 
-    def install(self, devices: Sequence[DeviceInfo]) -> None:
+    def install(self, devices: Sequence[DeviceInfo], repeat: Repeat) -> None:
         """A patch whose module is already imported applies now."""
-        for name, patch in required.patches(devices):
+        for name, patch in required.patches(devices, repeat):
             wrapt.register_post_import_hook(functools.partial(self.apply_required, patch), name)
         if not settings().speed_patches:
             self.skipped.append(catalog.SWITCHED_OFF)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from tensorflow.core.framework import graph_pb2, node_def_pb2
 
 from anygpu.runtime.native import lib
-from anygpu.tensorflow.api.nodes import HELD_TYPES, RESOURCE, Operation, source_of
+from anygpu.tensorflow.api.nodes import COMPLEX128, HELD_TYPES, RESOURCE, Operation, source_of
 from anygpu.tensorflow.lowerings import lower
 from anygpu.tensorflow.lowerings.registry import LOWERINGS
 from anygpu.tensorflow.subgraphs import placement
@@ -40,6 +40,12 @@ class Subgraph:
     def drawing(self) -> list[Operation]:
         """The operations that have a generator, in the order in which the shim keeps those."""
         return list(filter(lower.draws_random, self.operations))
+
+    def paired_results(self) -> set[int]:
+        """The complex128 ones, which a graph holds with one more axis."""
+        named = {x.name: x for x in self.operations}
+        results = enumerate(self.results)
+        return {k for k, (x, port) in results if named[x].output_types[port] == COMPLEX128}
 
     def run(
         self, inputs: Sequence[_T], execute: Callable[[Operation, list[_T]], Sequence[_T]]

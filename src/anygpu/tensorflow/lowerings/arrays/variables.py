@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from anygpu.ir.dtypes import DType
+from anygpu.ir.library.complex import unpacked
 from anygpu.ir.value import Value
 from anygpu.tensorflow.lowerings.arguments import require_one_shape
 from anygpu.tensorflow.lowerings.arrays.gathers import checked_gather, gather_nd
@@ -18,7 +19,8 @@ def read(variable: Variable, *, dtype: DType) -> Value:
 
 @lowers("VariableShape")
 def variable_shape(variable: Variable, *, out_type: DType) -> Value:
-    return shape_of(variable.value, out_type=out_type)
+    like = unpacked(variable.value).real if variable.is_complex else variable.value
+    return shape_of(like, out_type=out_type)
 
 
 @lowers("ResourceGather")

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from anygpu.ir.compose import full, iota, narrow, where
-from anygpu.ir.dtypes import FLOAT32, UINT64
 from anygpu.ir.library import fourier
-from anygpu.ir.library.complex import unpacked
+from anygpu.ir.library.complex import Complex
 from anygpu.ir.symbolic.sizes import Size, least, product
 from anygpu.ir.value import Value
 from anygpu.tensorflow.lowerings.arguments import vector
@@ -38,8 +37,8 @@ def _cropped(x: Value, lengths: list[Size]) -> Value:
 
 
 def _lengths(given: Static, rank: int) -> list[Size]:
-    lengths: list[Size] = [int(length) for length in vector(given, rank)]
-    require(min(lengths) >= 0, f"the lengths {lengths} must not be negative")
+    lengths = vector(given, rank)
+    require(all(x >= 0 for x in lengths), f"the lengths {lengths} must not be negative")
     return lengths
 
 
@@ -47,42 +46,39 @@ def _lower_transforms(suffix: str, rank: int) -> None:
     def lower_complex(op: str, function: Callable[[Value], Value]) -> None:
         @lowers(op)
         @lowers_complex(op)
-        def transform(z: Value) -> Value:
-            axes = _last_axes(z, rank)
-            if z.size == 0:
-                return z
-            done = _along(fourier.signals_of(unpacked(z)), axes, function)
-            return fourier.numbers_of(done).packed()
+        def transform(z: Complex) -> Complex:
+            axes = _last_axes(z.real, rank)
+            return z if z.real.size == 0 else Complex.of_pairs(_along(z.pairs(), axes, function))
 
     lower_complex(f"FFT{suffix}", fourier.transform)
     lower_complex(f"IFFT{suffix}", fourier.inverse)
 
     @lowers(f"RFFT{suffix}")
     @lowers_complex(f"RFFT{suffix}")
-    def of_real(x: Value, fft_length: Static) -> Value:
+    def of_real(x: Value, fft_length: Static) -> Complex:
         *outer, length = lengths = _lengths(fft_length, rank)
         x, kept = _cropped(x, lengths), length // 2 + 1 if length else 0
         if x.size == 0:
-            return full([*x.shape[:-rank], *outer, kept], 0, UINT64)
+            return Complex.of_real(full([*x.shape[:-rank], *outer, kept], 0, x.dtype))
         *others, last = _last_axes(x, rank)
         half = narrow(_along(x.reshape([*x.shape, 1]), [last], fourier.transform), last, 0, kept)
-        return fourier.numbers_of(_along(half, others, fourier.transform)).packed()
+        return Complex.of_pairs(_along(half, others, fourier.transform))
 
     @lowers(f"IRFFT{suffix}")
     @lowers_complex(f"IRFFT{suffix}")
-    def to_real(z: Value, fft_length: Static) -> Value:
+    def to_real(z: Complex, fft_length: Static) -> Value:
         *outer, length = lengths = _lengths(fft_length, rank)
-        z = _cropped(z, [*outer, length // 2 + 1])
+        z = z.each(lambda x: _cropped(x, [*outer, length // 2 + 1]))
         shape = [*z.shape[:-rank], *lengths]
-        if z.size == 0 or length == 0:
-            return full(shape, 0, FLOAT32)
-        *others, last = _last_axes(z, rank)
-        half = _along(fourier.signals_of(unpacked(z)), others, fourier.inverse)
+        if z.real.size == 0 or length == 0:
+            return full(shape, 0, z.real.dtype)
+        *others, last = _last_axes(z.real, rank)
+        half = _along(z.pairs(), others, fourier.inverse)
         mirrored = half.view(
             [*shape, 2], lambda *at: [*at[:last], least(at[last], length - at[last]), at[-1]]
         )
         whole = where(iota([length, 1], 0) > length // 2, fourier.conjugated(mirrored), mirrored)
-        return fourier.numbers_of(_along(whole, [last], fourier.inverse)).real
+        return Complex.of_pairs(_along(whole, [last], fourier.inverse)).real
 
 
 _lower_transforms("", 1)

@@ -29,7 +29,7 @@ from anygpu.tensorflow.lowerings.data_errors import (
 )
 from anygpu.tensorflow.lowerings.registry import Generator, Static, Variable, lowers, require
 
-_PHILOX, _AUTO_SELECT = 1, 3  # TensorFlow's numbers for algorithms
+PHILOX, _AUTO_SELECT = 1, 3  # TensorFlow's numbers for algorithms
 RESERVED = 256  # blocks set aside for each output of a stateful op, and for a truncated group
 _SEED_KEY = 0x02461E29_3EC8F720  # the key with which TensorFlow scrambles a stateless seed
 _MANTISSA_BITS = {FLOAT16: 10, BFLOAT16: 7, FLOAT32: 23, FLOAT64: 52}
@@ -103,7 +103,7 @@ def _reserving(variable: Variable, algorithm: Static, shape: Static) -> Stream:
 
 
 def _require_philox(algorithm: Static) -> None:
-    require(scalar(algorithm) in (_PHILOX, _AUTO_SELECT), "the algorithm must be Philox")
+    require(scalar(algorithm) in (PHILOX, _AUTO_SELECT), "the algorithm must be Philox")
 
 
 def _draw(distribution: Distribution, stream: Stream, shape: Static, dtype: DType) -> Value:
@@ -111,7 +111,7 @@ def _draw(distribution: Distribution, stream: Stream, shape: Static, dtype: DTyp
     return distribution(stream, iota([product(sizes)], 0, UINT64), dtype).reshape(sizes)
 
 
-def _uniform(stream: Stream, position: Value, dtype: DType) -> Value:
+def uniform(stream: Stream, position: Value, dtype: DType) -> Value:
     if dtype == FLOAT64:
         high, low = stream.pair(position)
         bits = (high << 32) | low
@@ -124,14 +124,14 @@ def _uniform(stream: Stream, position: Value, dtype: DType) -> Value:
 def uniform_from(generator: Generator, shape: Sequence[Size]) -> Value:
     """What RandomUniform would draw in float32, for an op that needs noise of its own."""
     sizes = np.array(shape, object)
-    return _draw(_uniform, from_generator(generator, shape), sizes, FLOAT32)
+    return _draw(uniform, from_generator(generator, shape), sizes, FLOAT32)
 
 
-def _normal(stream: Stream, position: Value, dtype: DType) -> Value:
+def normal(stream: Stream, position: Value, dtype: DType) -> Value:
     """Box-Muller: two neighbours share two uniform numbers."""
     odd, wide = position & 1, computed_in(dtype)
-    radius = sqrt(-2 * log(maximum(_uniform(stream, position - odd, wide), 1e-7)))
-    angle = 2 * math.pi * _uniform(stream, position | 1, wide)
+    radius = sqrt(-2 * log(maximum(uniform(stream, position - odd, wide), 1e-7)))
+    angle = 2 * math.pi * uniform(stream, position | 1, wide)
     return where(odd.equal(0), apply("sin", angle), apply("cos", angle)) * radius
 
 
@@ -178,11 +178,11 @@ def _lower_floats(name: str, stateful_op: str, distribution: Distribution) -> No
         return _draw(distribution, from_generator(generator, vector(shape)), shape, dtype)
 
 
-_lower_floats("RandomUniform", "RandomUniform", _uniform)
-_lower_floats("RandomNormal", "RandomStandardNormal", _normal)
+_lower_floats("RandomUniform", "RandomUniform", uniform)
+_lower_floats("RandomNormal", "RandomStandardNormal", normal)
 _lower_floats("TruncatedNormal", "TruncatedNormal", _truncated_normal)
-_lower_on_variable("StatefulUniform", _uniform)
-_lower_on_variable("StatefulStandardNormalV2", _normal)
+_lower_on_variable("StatefulUniform", uniform)
+_lower_on_variable("StatefulStandardNormalV2", normal)
 _lower_on_variable("StatefulTruncatedNormal", _truncated_normal)
 _lower_on_variable("StatefulUniformFullInt", _bits)
 
@@ -239,7 +239,7 @@ def key_and_counter(seed: Value) -> list[Value]:
 
 @lowers("StatelessRandomGetAlg")
 def default_algorithm() -> Value:
-    return full([], _PHILOX, INT32)
+    return full([], PHILOX, INT32)
 
 
 @lowers("StatelessRandomGetKeyCounterAlg")

@@ -15,6 +15,7 @@ from anygpu.tensorflow.patches.required import (
     hangs,
     interrupts,
     late_errors,
+    logical_devices,
     memory,
     sessions,
     xla,
@@ -27,8 +28,10 @@ _TF32 = "tensorflow.python.util._pywrap_tensor_float_32_execution"
 _SESSION = "tensorflow.python.client.session"
 
 
-def patches(devices: Sequence[DeviceInfo]) -> list[tuple[str, Callable[[ModuleType], None]]]:
-    """Each with the module that it changes."""
+def patches(
+    devices: Sequence[DeviceInfo], repeat: logical_devices.Repeat
+) -> list[tuple[str, Callable[[ModuleType], None]]]:
+    """Each with the module that it changes. `repeat` changes `devices`."""
     return [
         (_FUNCTIONS, xla.functions_skip_xla),
         ("tensorflow.python.saved_model.function_deserialization", xla.loaded_functions_skip_xla),
@@ -36,7 +39,7 @@ def patches(devices: Sequence[DeviceInfo]) -> list[tuple[str, Callable[[ModuleTy
         (_CONTEXT, configuration.new_contexts_get_our_defaults),
         (_TF32, configuration.tf32_is_off_until_it_is_asked_for),
         (_CONTEXT, memory.figures_are_the_allocators),
-        (_CONTEXT, memory.limits_are_honoured),
+        (_CONTEXT, partial(logical_devices.cards_can_be_split, repeat)),
         (_SESSION, memory.fractions_are_honoured),
         ("tensorflow.python.client.device_lib", memory.listed_devices_have_limits),
         ("tensorflow.python.ops.gradients_util", gradients.loops_are_not_colocated),
@@ -49,7 +52,7 @@ def patches(devices: Sequence[DeviceInfo]) -> list[tuple[str, Callable[[ModuleTy
         ("tensorflow.python.pywrap_tfe", interrupts.ops_keep_interrupts),
         ("tensorflow.python.client.pywrap_tf_session", interrupts.sessions_keep_interrupts),
         (_SESSION, sessions.full_traces_have_the_kernels),
-        (_KERAS_UTILS, partial(late_errors.reading_logs_raises_failed_checks, len(devices))),
+        (_KERAS_UTILS, partial(late_errors.reading_logs_raises_failed_checks, devices)),
         ("tensorflow.python.framework.ops", late_errors.arrays_raise_failed_checks),
         ("keras.src.callbacks.callback_list", late_errors.callbacks_run_in_step),
         ("keras.src.layers.rnn.lstm", cudnn.layers_skip_cudnn),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from anygpu.runtime.native import lib
 from anygpu.tensorflow.api import internals
+from anygpu.tensorflow.patches.required.logical_devices import ordinals
 from anygpu.tensorflow.patches.targets import target
 
 if TYPE_CHECKING:
@@ -29,10 +30,9 @@ def details_need_no_open_device(infos: Sequence[DeviceInfo], module: Any) -> Non
 
     @functools.wraps(original)
     def get_device_details(self: Any, device: Any) -> Any:
-        gpus = self.list_physical_devices("GPU")
-        if device not in gpus:
+        if device not in self.list_physical_devices("GPU"):
             return original(self, device)
-        return {"device_name": infos[gpus.index(device)].title}
+        return {"device_name": infos[ordinals(self)[device].start].title}
 
     module.Context.get_device_details = get_device_details
 

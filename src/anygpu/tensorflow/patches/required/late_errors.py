@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Sized
 from typing import Any
 
 from anygpu.runtime.native import lib
@@ -17,13 +18,13 @@ from anygpu.tensorflow.execution.failures import last_failure
 from anygpu.tensorflow.patches.targets import target
 
 
-def reading_logs_raises_failed_checks(device_count: int, module: Any) -> None:
+def reading_logs_raises_failed_checks(devices: Sized, module: Any) -> None:
     original = target(module, "pythonify_logs")
 
     @functools.wraps(original)
     def pythonify_logs(logs: Any) -> Any:
         try:
-            for ordinal in range(device_count if logs else 0):
+            for ordinal in range(len(devices) if logs else 0):
                 capi.call(lib.ag_raise_failed_check, ordinal)
         except StatusError as error:
             raise internals.op_error(error.code, str(error)) from None

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import functools
-import math
 import re
 from typing import Any
 
-from anygpu.messages import say
 from anygpu.runtime.native import lib
-from anygpu.tensorflow.patches.targets import check_uses, target
-
-_MIB = 2**20
+from anygpu.tensorflow.patches.required.logical_devices import visible_ordinals
+from anygpu.tensorflow.patches.targets import target
 
 
 def figures_are_the_allocators(module: Any) -> None:
@@ -25,8 +22,7 @@ def figures_are_the_allocators(module: Any) -> None:
         spec = module.pydev.DeviceSpec.from_string(name)
         if spec.device_type != "GPU":
             return None
-        physical = context.get_visible_devices("GPU")[spec.device_index or 0]
-        return lib.ag_offered_device(context.list_physical_devices("GPU").index(physical))
+        return lib.ag_offered_device(visible_ordinals(context)[spec.device_index or 0])
 
     @functools.wraps(get)
     def get_memory_info(self: Any, dev: str) -> Any:
@@ -45,29 +41,6 @@ def figures_are_the_allocators(module: Any) -> None:
     target(module, "pydev")
     module.Context.get_memory_info = get_memory_info
     module.Context.reset_memory_stats = reset_memory_stats
-
-
-def limits_are_honoured(module: Any) -> None:
-    """TensorFlow ignores a logical device's limit."""
-    original = target(module.Context, "set_logical_device_configuration")
-    check_uses(original, "_virtual_device_map")
-
-    @functools.wraps(original)
-    def set_logical_device_configuration(self: Any, dev: Any, virtual_devices: Any) -> None:
-        gpus, limits = self.list_physical_devices("GPU"), [x.memory_limit for x in virtual_devices]
-        if dev in gpus and any(x is not None and not x > 0 for x in limits):
-            raise ValueError(f"the memory limit of {dev.name} must be above 0 MB")
-        original(self, dev, virtual_devices)
-        if dev not in gpus:
-            return
-        if len(limits) > 1:
-            say(
-                f"TensorFlow cannot split a plugin's device, so GPU:{gpus.index(dev)} stays one "
-                f"device, with the sum of the {len(limits)} memory limits"
-            )
-        lib.ag_limit_memory(gpus.index(dev), sum(limits) * _MIB or math.inf)
-
-    module.Context.set_logical_device_configuration = set_logical_device_configuration
 
 
 def fractions_are_honoured(module: Any) -> None:
