@@ -19,7 +19,7 @@ _Atomic int64_t uncounted_bytes;    /* other programs', which the driver reports
 _Atomic int64_t item_nanoseconds;   /* how long a work-item takes */
 _Atomic int64_t holds_builds, builds_held;
 _Atomic int64_t own_bytes, host_bytes, spilled_bytes, events; /* alive now */
-_Atomic int64_t buffers_made, events_made, polls;
+_Atomic int64_t buffers_made, events_made, polls, flushes, reads;
 /* Once the card is reset, no command runs. Its events then fail, unless the driver hides that and
  * marks them complete, or leaves them pending until something waits. */
 _Atomic int64_t is_reset, hides_resets, needs_a_wait;
@@ -117,7 +117,10 @@ static int clGetProgramInfo(void *a, uint32_t b, size_t c, void *d, void *e) {
   FAIL_OR(clGetProgramInfo, a, b, c, d, e);
 }
 static int clSetKernelArg(void *a, uint32_t b, size_t c, void *d) { FAIL_OR(clSetKernelArg, a, b, c, d); }
-static int clFlush(void *queue) { FAIL_OR(clFlush, queue); }
+static int clFlush(void *queue) {
+  flushes++;
+  FAIL_OR(clFlush, queue);
+}
 
 static int clBuildProgram(void *a, uint32_t b, void *c, void *d, void *e, void *f) {
   builds_held++;
@@ -222,6 +225,7 @@ static int fail_late(void *queue, void **event) {
 
 static int clEnqueueReadBuffer(void *queue, void *a, uint32_t b, size_t c, size_t d, void *e, WAITS) {
   busy_waits += backlog > 0;
+  reads++;
   ENQUEUE(clEnqueueReadBuffer, a, b, c, d, e);
 }
 static int clEnqueueWriteBuffer(void *queue, void *buffer, uint32_t b, size_t c, size_t d, void *e, WAITS) {

@@ -38,6 +38,18 @@ def check_an_apu_has_more_than_its_share():
     assert all(x[-1] == 1 for x in held) and driver.host_bytes and not driver.spilled_bytes
 
 
+def check_small_work_shares_flushes_and_receipts():
+    def counts(number):
+        flushes, reads = driver.flushes, driver.reads
+        table, index = tf.constant(np.arange(4.0)), tf.constant(np.int64(number % 4))
+        assert float(tf.gather(table, index)) == number % 4
+        return driver.flushes - flushes, driver.reads - reads
+
+    counts(0)
+    # One flush for the uploads and launches, and one for the value, the error record and a receipt.
+    assert min(map(counts, range(8))) == (2, 3)
+
+
 def check_a_reset_reaches_no_checkpoint():
     variable = tf.Variable([1.0, 2.0])
     checkpoint = tf.train.Checkpoint(variable=variable)

@@ -37,7 +37,7 @@ def test_the_runtime(script, layer, card, checks):
 @pytest.mark.parametrize(
     ("card", "checks"),
     [
-        pytest.param(SMALL_CARD, "small_card checkpoint", id="a small AMD card"),
+        pytest.param(SMALL_CARD, "small_card receipts checkpoint", id="a small AMD card"),
         pytest.param(cards.HD_620, "hang", id="hd620"),
         slow(cards.RYZEN_APU, "an_apu", id="apu"),
     ],

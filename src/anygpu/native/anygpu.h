@@ -99,7 +99,8 @@ enum {
   AG_LITERAL,  /* ag_data, for the device */
   AG_RESULT,   /* ag_data, for the host */
   AG_REPEAT,   /* ag_repeat */
-  AG_COMMIT    /* what follows updates variables, so Ctrl-C no longer stops the step */
+  AG_COMMIT,   /* what follows updates variables, so Ctrl-C no longer stops the step */
+  AG_MOVE      /* ag_move, within the host's memory */
 };
 
 typedef struct {
@@ -132,6 +133,10 @@ typedef struct {
 typedef struct {
   int64_t kind, slot, offset, bytes; /* the data follows, padded to words */
 } ag_data;
+
+typedef struct {
+  int64_t kind, slot, offset, bytes, source_slot, source_offset;
+} ag_move;
 
 /* Within it, the size INT64_MIN + 1 + d stands for the iteration of the repeat at depth d. */
 typedef struct {

@@ -25,4 +25,4 @@ class Layout:
 
 HEADER, OUTPUT, PLACE = Layout("ag_plan_header"), Layout("ag_output"), Layout("ag_place")
 LAUNCH, KERNEL, REPEAT = Layout("ag_launch"), Layout("ag_kernel"), Layout("ag_repeat")
-TRANSFER, DATA = Layout("ag_transfer"), Layout("ag_data")
+TRANSFER, DATA, MOVE = Layout("ag_transfer"), Layout("ag_data"), Layout("ag_move")

@@ -72,8 +72,11 @@ int device_upload(uint64_t address, const void *source, uint64_t bytes, volatile
   int error = begin_on(device);
   if (error) return error;
   const place to = place_of(device, address);
-  if (bytes <= STAGED_BYTES || idle_memory(device, to))
-    return device_end(device, device_stage(device, address, source, bytes));
+  if (bytes <= STAGED_BYTES || idle_memory(device, to)) {
+    error = device_stage(device, address, source, bytes);
+    /* A flush costs a GPU's driver more than such a copy, which can go with the launch that needs it. */
+    return to.region->host ? device_end(device, error) : queue_leave(device, error);
+  }
   error = write_buffer(device, to, source, bytes, NULL);
   os_store(ticket, device->issued);
   return end_on_host_memory(device, error);

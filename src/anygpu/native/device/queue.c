@@ -97,6 +97,16 @@ int event_wait(const ag_device *device, void *event) {
   return state > 0 ? error : state; /* the event knows the cause better than the wait does */
 }
 
+static void flush(ag_device *device) {
+  lose(device, cl.clFlush(device->queue));
+  device->flushed = device->issued;
+}
+
+/* Polling alone might never see a command end that the driver is holding back. */
+static void flush_until(ag_device *device, int64_t ticket) {
+  if (device->flushed < ticket && device->retired < ticket) flush(device);
+}
+
 /* The first command from this one on that has an event. If none has, the newest gets a marker's,
  * and is still without one only if the device is lost. */
 static int64_t with_event(ag_device *device, int64_t ticket) {
@@ -106,7 +116,8 @@ static int64_t with_event(ag_device *device, int64_t ticket) {
     void *marker;
     const int error = cl.clEnqueueMarkerWithWaitList(device->queue, 0, NULL, &marker);
     if (!error) found->event = marker;
-    lose(device, error ? error : cl.clFlush(device->queue));
+    if (error) lose(device, error);
+    else flush(device);
   }
   return ticket;
 }
@@ -128,9 +139,10 @@ static void retire_until(ag_device *device, int64_t ticket, bool waits) {
 /* One wait for the last command wakes this thread once, not once for each. */
 static int catch_up(ag_device *device, int64_t ticket) {
   if (device->retired < ticket) {
-    void *event = command_of(device, with_event(device, ticket))->event;
+    const int64_t last = with_event(device, ticket);
+    void *event = command_of(device, last)->event;
     if (event_state(event) > 0) {
-      lose(device, cl.clFlush(device->queue));
+      flush_until(device, last);
       if (!device->lost) event_wait(device, event);
     }
     retire_until(device, ticket, true);
@@ -160,6 +172,7 @@ static bool has_stalled(ag_device *device) {
 bool device_is_past(ag_device *device, int64_t ticket) {
   if (is_known_past(device, ticket)) return true;
   os_lock(device->lock);
+  flush_until(device, device->issued);
   retire_until(device, ticket, device->lost != 0);
   const bool must_wait = device->retired < ticket && has_stalled(device);
   os_unlock(device->lock);
@@ -171,6 +184,7 @@ bool device_is_past(ag_device *device, int64_t ticket) {
 int device_wait(ag_device *device, int64_t ticket) {
   if (is_known_past(device, ticket)) return device_fault(device);
   os_lock(device->lock);
+  flush_until(device, device->issued);
   void *event = device->retired < ticket ? command_of(device, with_event(device, ticket))->event : NULL;
   if (event && !cl.clRetainEvent(event)) {
     os_unlock(device->lock);
@@ -221,7 +235,7 @@ int queue_examine(ag_device *device, int error) {
 static int start_window(ag_device *device) {
   const int64_t start = os_nanoseconds();
   with_event(device, device->issued); /* the next milestone */
-  lose(device, cl.clFlush(device->queue));
+  flush_until(device, device->issued);
   const int error = catch_up(device, device->milestone);
   const int64_t waited = os_nanoseconds() - start;
   if (waited > LONGEST_WAIT) device->window = device->window * LONGEST_WAIT / waited + 1;
@@ -238,9 +252,13 @@ int queue_add(ag_device *device, command added, int64_t ticks) {
   return device->ticks < device->window ? device_fault(device) : start_window(device);
 }
 
-int device_end(ag_device *device, int error) {
-  if (device->retired < device->issued) lose(device, cl.clFlush(device->queue));
-  retire_until(device, device->last_staged, false);
+int queue_leave(ag_device *device, int error) {
   os_unlock(device->lock);
   return device_fault(device) ? AG_LOST : error;
+}
+
+int device_end(ag_device *device, int error) {
+  flush_until(device, device->issued);
+  retire_until(device, device->last_staged, false);
+  return queue_leave(device, error);
 }

@@ -32,6 +32,7 @@ struct ag_device {
   /* These are also read without the lock, by os_load. */
   volatile int64_t issued, retired, launches;
   volatile int64_t lost; /* the error that ended the device's life */
+  int64_t flushed;       /* the ticket up to which the driver has been told to start */
   int64_t milestone;     /* the ticket at which the window before this one ended */
   int64_t window, ticks; /* this window's length, and how much of it is used */
   int64_t last_staged;   /* the ticket of the newest command that holds host memory */
@@ -82,6 +83,8 @@ static inline void **event_if_needed(const ag_device *device, command *added, in
 int queue_add(ag_device *device, command added, int64_t ticks);
 /* Follows a call that failed. Returns its error, or AG_LOST if the device no longer answers. */
 int queue_examine(ag_device *device, int error);
+/* Like `device_end`, but the commands may start only with later ones, or when something waits. */
+int queue_leave(ag_device *device, int error);
 int queue_drain(ag_device *device);
 bool queue_is_idle(ag_device *device);
 

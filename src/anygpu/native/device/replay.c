@@ -28,6 +28,13 @@ static int enqueue(ag_device *device, const int64_t **cursor, const uint64_t *sl
       return device_stage(device, slots[upload->slot] + (uint64_t)upload->offset,
                           pointer(slots[upload->host_slot]), (uint64_t)upload->bytes);
     }
+    case AG_MOVE: {
+      const ag_move *move = (const ag_move *)*cursor;
+      *cursor = WORDS_AFTER(move);
+      memcpy(pointer(slots[move->slot] + (uint64_t)move->offset),
+             pointer(slots[move->source_slot] + (uint64_t)move->source_offset), (size_t)move->bytes);
+      return 0;
+    }
     case AG_COMMIT:
       ++*cursor;
       if (ag_is_interrupted()) return AG_INTERRUPTED;

@@ -34,7 +34,7 @@ class Binding:
 
 @dataclass(frozen=True)
 class Plan:
-    binding: Binding
+    binding: Binding | None  # None if it launches nothing
     skipped: Sequence[int]  # by each random generator
     blocks: Sequence[int]  # the bytes of scratch memory
     outputs: Sequence[Output]

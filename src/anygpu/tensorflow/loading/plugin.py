@@ -33,7 +33,7 @@ from anygpu.tensorflow.api.status import StatusError
 from anygpu.tensorflow.control.executor_lists import item_sum
 from anygpu.tensorflow.diagnostics.checking import Checker
 from anygpu.tensorflow.diagnostics.profiler import Profiler
-from anygpu.tensorflow.execution import counting, cpu, fallback, initializers, on_cpu
+from anygpu.tensorflow.execution import counting, cpu, fallback, host_moves, initializers, on_cpu
 from anygpu.tensorflow.execution.arguments import Argument, arguments_of
 from anygpu.tensorflow.execution.failures import PlanInUse, last_failure
 from anygpu.tensorflow.execution.lowered import Refusal
@@ -67,7 +67,7 @@ class Plugin:
         self.infos, self.profiles = list(infos), list(profiles)  # by ordinal
         self.devices: dict[int, Device] = {}
         self._kernels: dict[int, _Kernel] = {}
-        self._replayed: dict[int, PlanInUse] = {}  # by plan, while the shim has that
+        self._replayed: dict[int, PlanInUse | None] = {}  # by plan, while the shim has that
         self._op_planners = LruCache[object, Planner](_RECENT_OPS)
         self._cluster_planners = LruCache[object, Planner](_RECENT_CLUSTERS)
         self._retraces, self.preparer = Retraces(), Preparer()
@@ -146,7 +146,9 @@ class Plugin:
 
     def _forget_retired(self) -> None:
         while (retired := lib.ag_take_retired()) >= 0:
-            if self._replayed.pop(retired, None) is None:
+            if retired in self._replayed:
+                del self._replayed[retired]
+            else:
                 self._kernels.pop(retired).cpu_kernels.close()
 
     def _planner(self, graph: Subgraph) -> Planner:
@@ -171,7 +173,8 @@ class Plugin:
             self._forget_retired()
             kernel, arguments = self._arguments(number, tensors)
             if not kernel.graph.is_cluster and placement.runs_on_host(kernel.graph.operations[0]):
-                return ffi.NULL
+                moves = host_moves.plan(kernel.graph.operations[0], kernel.cpu_kernels, arguments)
+                return self._hand_over(kernel.graph, moves) if moves else ffi.NULL
             if counting.serves(kernel.graph):
                 return ffi.NULL
             device = self.devices[ordinal]
@@ -191,7 +194,7 @@ class Plugin:
         number, words = next(self._numbers), plan.words()
         if not (native := lib.ag_plan_new(number, words, len(words))):
             raise MemoryError("the host has no room for a plan")
-        self._replayed[number] = PlanInUse(plan.binding, graph)
+        self._replayed[number] = PlanInUse(plan.binding, graph) if plan.binding else None
         return native
 
     def _fall_back(
@@ -226,7 +229,9 @@ class Plugin:
 
     def _explain(self, failure: Any, status: Any) -> None:
         with capi.reporting_to(status):
-            error = self._replayed[failure.plan].error(failure)
+            failed = self._replayed[failure.plan]
+            assert failed, "only a plan with launches has checks"
+            error = failed.error(failure)
             last_failure.note(StatusError(error.code, str(error)), sys._getframe().f_back)
             raise error
 

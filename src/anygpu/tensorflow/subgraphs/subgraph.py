@@ -71,7 +71,8 @@ def _of_single_op(node: Any) -> Subgraph:
     node.input[:] = [f"{INPUTS}:{k}" for k in range(len(operation.input_types))]
     results = tuple((node.name, k) for k in range(len(operation.output_types)))
     if placement.runs_on_host(operation):
-        kinds = (lib.AG_ON_HOST,) * len(node.input)
+        indices = 3 * (node.op == "StridedSlice")  # they select its plan
+        kinds = (lib.AG_ON_HOST,) * (len(node.input) - indices) + (lib.AG_KEYED,) * indices
         return Subgraph((operation,), results, kinds, len(results), False)
     wanted = lower.input_kinds(operation) if node.op in LOWERINGS else [""] * len(node.input)
     kinds = tuple(
