@@ -66,6 +66,11 @@ def sums() -> Work:
     return lambda: [float(tf.reduce_sum(x, (0, 1))) for _ in range(300)]
 
 
+def first_epoch() -> Work:
+    x, y = noise(100, 100).numpy(), noise(100, 2).numpy()
+    return lambda: small_model().fit(x, y, verbose=0)
+
+
 def train_on_batch() -> Work:
     model, x, y = small_model(), noise(8, 100), noise(8, 2)
     return lambda: [model.train_on_batch(x, y) for _ in range(30)]
@@ -145,6 +150,7 @@ WORK: dict[str, Callable[[], Work]] = {
     "eager_updates": eager_updates,
     "next_batch": functools.partial(fit, from_dataset=True),
     "array_batches": fit,
+    "short_batch": first_epoch,
     "unread_logs": fit,
     "metric_reset": train_on_batch,
     "eager_rnn": functools.partial(eager_layer, keras.layers.LSTM),

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from anygpu.compiler.bundles import bundles, may_be_bundled
 from anygpu.compiler.fusion.order import Order
+from anygpu.ir.symbolic.expected import assumes
 from anygpu.kernels.kernel import ARGUMENT_BYTES, Launches, Repeat, argument_bytes, side_by_side
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.section import Section
@@ -50,7 +51,9 @@ def chains(
     def joins(chain: list[Section], section: Section) -> bool:
         return (
             len(chain) < _LONGEST_CHAIN
-            and all(is_small(x) and x.effort <= limit * _SLACK for x in (chain[-1], section))
+            and all(
+                is_small(x) and assumes(limit * _SLACK - x.effort) for x in (chain[-1], section)
+            )
             and argument_bytes([*chain, section]) <= ARGUMENT_BYTES
         )
 

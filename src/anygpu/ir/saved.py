@@ -48,6 +48,7 @@ def encode(graph: Graph, scope: Scope) -> dict[str, Any]:
     return {
         "symbols": [symbol.example for symbol in scope.symbols],
         "restless": scope.sizes_change,
+        "steady": sorted(scope.steady),
         "graph": writer.graph(graph),
         "sizes": writer.sizes,
     }
@@ -57,6 +58,7 @@ def decode(data: Any, with_symbols: bool = True) -> tuple[Graph, Scope]:
     """Raises `Invalid` for what `encode` cannot have written."""
     try:
         scope = Scope(bool(data["restless"]))
+        scope.steady.update(map(word, data.get("steady", ())))
         for example in data["symbols"]:
             scope.symbol(max(whole(example), 1))
         return _Reader(scope, data["sizes"], with_symbols).graph(data["graph"]), scope

@@ -7,15 +7,22 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from anygpu.ir.dtypes import FLOAT32, DType
+from anygpu.ir.symbolic.expected import (
+    assumes,
+    changes_between_calls,
+    expected,
+    is_general,
+    wanders,
+)
 from anygpu.ir.symbolic.sizes import (
     Atom,
     Axis,
     Call,
     Size,
-    Symbol,
     as_factor,
     by_position,
     hint,
+    least,
     leaves,
     product,
     same,
@@ -23,6 +30,7 @@ from anygpu.ir.symbolic.sizes import (
 )
 
 _HEADROOM = 64
+_LIGHT = 1 << 19  # elements, which take less time under any schedule than a build does
 
 
 @dataclass(frozen=True, eq=False)
@@ -225,6 +233,10 @@ class Contraction:
     is_wanted: Element | None = None  # by m; where it is false, the totals may be zeros instead
 
     @property
+    def volume(self) -> Size:
+        return product(axis.extent for axis in (self.batch, self.m, self.n, self.k))
+
+    @property
     def sampled(self) -> list[Element]:
         return self.sample.elements if self.sample else []
 
@@ -399,13 +411,9 @@ def _continues(offset: Size, outer: Axis, inner: Axis) -> bool:
     return long is not None and short is not None and same(long, short * inner.extent)
 
 
-def changes_between_calls(size: Size) -> bool:
-    return any(isinstance(atom, Symbol) and atom.scope.sizes_change for atom in leaves(size))
-
-
 def looks_within(size: Size, limit: int) -> bool:
-    """`size <= limit` for the example. A size that keeps changing gets room to grow."""
-    return hint(size) * (_HEADROOM if changes_between_calls(size) else 1) <= limit
+    """`size <= limit` for the calls that are expected. A size that wanders gets room to grow."""
+    return expected(size) * (_HEADROOM if wanders(size) else 1) <= limit
 
 
 def roughly_within(size: Size, limit: int, slack: int = 4) -> bool:
@@ -415,6 +423,27 @@ def roughly_within(size: Size, limit: int, slack: int = 4) -> bool:
     a limit do not each compile a program. A size that changes keeps the choice for large sizes
     however small it gets: small work is soon done under any schedule.
     """
-    if looks_within(size, limit):
+    if hint(size) * (_HEADROOM if wanders(size) else 1) <= limit:
         return size <= limit * slack
     return not changes_between_calls(size) and not size > limit // slack
+
+
+def favours_within(size: Size, limit: int, slack: int = 4) -> bool:
+    """`roughly_within`, for choices that change no bit. A general program needs no guard."""
+    if not is_general(size):
+        return roughly_within(size, limit, slack)
+    is_within = expected(size) <= limit
+    assumes(limit * slack - size if is_within else size - limit // slack - 1)
+    return is_within
+
+
+def heavily_within(size: Size, limit: int, elements: Size, if_light: bool) -> bool:
+    """`roughly_within`, for choices that decide the order of sums. A general program keeps its
+    choice for all calls on few `elements`, and if its first is such a call, that is `if_light`."""
+    if not is_general(size):
+        return roughly_within(size, limit)
+    is_within = hint(size) <= limit if hint(elements) > _LIGHT else if_light
+    excess = size - 4 * limit if is_within else limit // 4 + 1 - size
+    is_served = least(excess, elements - _LIGHT) <= 0
+    assert is_served, "the example is"
+    return is_within

@@ -83,6 +83,7 @@ AG_EXPORT int ag_finish(ag_device *device);
 typedef struct {
   int64_t generators, blocks, record_use;
   int64_t host_outputs; /* so many, from the first, are in the host's memory */
+  int64_t lease;    /* after so many calls Python is asked again; 0 is never */
   int64_t commands; /* the word at which they start */
 } ag_plan_header;
 

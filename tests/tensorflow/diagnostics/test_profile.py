@@ -99,7 +99,7 @@ def test_fallbacks_have_reasons_and_counts_and_blocks_nest(fallbacks):
 
 def test_a_rebuild_names_the_input_that_changed(plugin):
     function = tf.function(lambda x: tf.sin(x) * x - x, input_signature=[tf.TensorSpec([None, 5])])
-    inputs = [tf.ones((rows, 5)) for rows in (3, 3, 7, 9, 11)]
+    inputs = [tf.ones((rows, 5)) for rows in (3, 3, 2, 7, 9, 11)]
     with anygpu.profile() as report:
         for x in inputs:
             function(x)
@@ -133,10 +133,10 @@ def test_a_new_trace_is_a_rebuild_and_a_new_function_is_not(plugin):
 def test_the_log_explains_each_compilation(plugin, setenv, capsys):
     setenv(ANYGPU_LOG="builds")
     function = tf.function(lambda x: tf.sinh(x) + x, input_signature=[tf.TensorSpec([None])])
-    function([1.0, 2.0]), function([1.0, 2.0, 3.0])
+    function([1.0, 2.0]), function([1.0] * 5)
     first, second = [x for x in capsys.readouterr().err.splitlines() if "the function" in x]
     assert "again" not in first
-    assert second.endswith("again: an input changed from float32[2] to float32[3]")
+    assert second.endswith("again: an input changed from float32[2] to float32[5]")
 
 
 def test_nothing_is_recorded_while_no_report_is_asked_for(plugin):

@@ -74,7 +74,7 @@ def assert_fails_as_on_the_cpu(gpu, name):
         np.testing.assert_array_equal(weights, 1, "a step that fails updates nothing")
     step(GOOD)
     np.testing.assert_array_equal(weights, 1 + GOOD.sum(0) / 64)
-    assert counters.programs - programs == len({x.shape for x in inputs})
+    assert counters.programs - programs == 1
 
 
 @pytest.mark.parametrize("name", CHECKS)

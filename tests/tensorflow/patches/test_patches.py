@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import types
 
 import keras
@@ -47,7 +48,8 @@ def test_the_switch_decides_whether_a_speed_patch_applies(patch):
     pytest.importorskip(patch.module)
     replaced = startup.status.patches.replaced.get(patch.name, [])
     assert bool(replaced) == settings().speed_patches
-    assert all(getattr(x.owner, x.name) is x.ours for x in replaced)
+    for owner, name, _, ours in replaced:  # a later patch may have wrapped it
+        assert inspect.unwrap(getattr(owner, name), stop=lambda x, ours=ours: x is ours) is ours
 
 
 @each_speed_patch

@@ -14,6 +14,7 @@ from anygpu.compiler.passes.statistics import is_column_sum
 from anygpu.compiler.scheduler import Scheduler
 from anygpu.ir.graph import DEVIATIONS, MixNode, Node, Op, ReduceNode, ViewNode, in_order
 from anygpu.ir.origins import origins_of
+from anygpu.ir.symbolic.expected import is_general
 from anygpu.ir.symbolic.positions import axes, ravel
 from anygpu.ir.symbolic.sizes import hint, same
 from anygpu.kernels.section import Section
@@ -120,6 +121,6 @@ def _can_host(members: Sequence[Node], terms: Node, fusion: Fusion) -> bool:
     head, columns = members[0], terms.shape[-1]
     if head.op not in FAMILIES:
         return same(head.size, terms.size) and not _transposes(members, fusion)
-    if head.op is Op.CONTRACT:
-        return same(head.shape[0], 1) and same(head.shape[2], columns)
+    if head.op is Op.CONTRACT:  # the order of its sums would follow the tile, which may be changed
+        return same(head.shape[0], 1) and same(head.shape[2], columns) and not is_general(head.size)
     return isinstance(head, MixNode) and head.is_assembled and same(head.shape[3], columns)

@@ -10,6 +10,7 @@ from anygpu.compiler.fusion.generate import phase_of
 from anygpu.compiler.fusion.inline import Memory
 from anygpu.compiler.fusion.stages import FAMILIES
 from anygpu.ir.graph import DEVIATIONS, Node, Op, ReduceNode
+from anygpu.ir.symbolic.expected import is_general
 from anygpu.ir.symbolic.positions import axes
 from anygpu.ir.symbolic.sizes import Shape, Size, hint, leaves, same
 from anygpu.kernels.schedules.shared.rows import Phase, Rows, length_of, loads_of, row_number
@@ -45,7 +46,9 @@ def join_rows(fusion: Fusion, memory: Memory) -> dict[int, RowGroup]:
 
 
 def _rows_of(head: Node) -> Shape | None:
-    if not isinstance(head, ReduceNode) or hint(head.operands[0].size) < SMALLEST:
+    if not isinstance(head, ReduceNode):
+        return None
+    if hint(size := head.operands[0].size) < SMALLEST and not is_general(size):
         return None
     over, rank = head.axes, head.operands[0].rank
     is_trailing = sorted(over) == list(range(rank - len(over), rank))

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from anygpu.ir.dtypes import FLOATS
 from anygpu.ir.graph import Graph, Node, Op
-from anygpu.ir.symbolic.sizes import same
+from anygpu.ir.symbolic.expected import is_general
+from anygpu.ir.symbolic.sizes import Size, same
 from anygpu.ir.value import Value
 from anygpu.kernels.work import roughly_within
 
@@ -24,9 +25,11 @@ def _expanded(node: Node) -> Node:
         return node
     (_, m, n), k = node.shape, node.operands[0].shape[2]
     is_thin = any(same(size, 1) for size in (m, n, k))
-    if node.dtype in FLOATS and not is_thin and not roughly_within(node.size * k, _TINY):
-        return node
-    return as_sum_of_products(node)
+    return as_sum_of_products(node) if is_thin or _suits_no_tile(node, node.size * k) else node
+
+
+def _suits_no_tile(node: Node, volume: Size) -> bool:
+    return node.dtype not in FLOATS or (not is_general(volume) and roughly_within(volume, _TINY))
 
 
 def as_sum_of_products(node: Node) -> Node:

@@ -16,7 +16,7 @@ from anygpu.ir.compose import from_position, matmul, narrow, where, within
 from anygpu.ir.dtypes import FLOAT32, INT64, Array, DType, computed_in
 from anygpu.ir.graph import ConvolveNode
 from anygpu.ir.library.convolution import DIRECT, Geometry, Method
-from anygpu.ir.symbolic.sizes import Shape, Size, ceil_div, greatest, hint, least, product
+from anygpu.ir.symbolic.sizes import Shape, Size, ceil_div, greatest, least, product
 from anygpu.ir.value import Value
 
 _TILE, _SPAN = 4, 6
@@ -51,8 +51,9 @@ _AT, _G, _BT = (matrix.astype(float) for matrix in _matrices())
 def method_for(channels: Size, count: Size, geometry: Geometry, dtype: DType) -> Method:
     """Where this method could win, the choice is left to the compiler, which knows the device."""
     plain = (geometry.window, geometry.strides, geometry.dilations) == ((3, 3), (1, 1), (1, 1))
-    is_wide = min(hint(channels), hint(count)) >= _FEWEST_CHANNELS
-    if not (plain and is_wide) or geometry.groups > 1 or computed_in(dtype) != FLOAT32:
+    if not plain or geometry.groups > 1 or computed_in(dtype) != FLOAT32:
+        return DIRECT
+    if least(channels, count) < _FEWEST_CHANNELS:
         return DIRECT
 
     def deferred(kind: str, a: Value, b: Value, geometry: Geometry) -> Value:

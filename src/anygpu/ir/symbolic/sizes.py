@@ -84,6 +84,9 @@ class Scope:
 
     def __init__(self, sizes_change: bool = False) -> None:
         self.sizes_change = sizes_change  # whether they have been seen to, from call to call
+        self.steady: set[str] = set()  # the symbols that will mostly keep their examples' values
+        self.is_general = False  # see `expected`
+        self.favoured: Mapping[str, int] = {}
         self.memo: Memo = {}
         self.symbols: list[Symbol] = []
         self.guards: dict[str, Guard] = {}  # by their text, in the order in which they were asked

@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+from anygpu.ir.symbolic.expected import expected
 from anygpu.ir.symbolic.positions import unravel
 from anygpu.ir.symbolic.ranges import magnitudes
-from anygpu.ir.symbolic.sizes import Axis, Size, hint
+from anygpu.ir.symbolic.sizes import Axis, Size
 from anygpu.kernels.language.printer import Counter, Ending, Printer, Unroll
 from anygpu.kernels.language.storage import Pointer, Variable
 from anygpu.kernels.language.types import INDEX, INT, Space, Type, memory_type
@@ -133,7 +134,7 @@ class Builder:
 
     def streams(self, buffer: Buffer) -> bool:
         """Whether a CPU should write a buffer past its caches."""
-        return hint(buffer.nbytes) > CACHE_BYTES
+        return expected(buffer.nbytes) > CACHE_BYTES
 
     # Axes
 

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from anygpu.ir.symbolic.expected import is_general
 from anygpu.ir.symbolic.positions import ravel
 from anygpu.ir.symbolic.sizes import Axis, Size, as_factor, ceil_div, hint, product
 from anygpu.kernels.profile import Choice, Profile
@@ -19,10 +20,13 @@ from anygpu.kernels.work import (
     Apply,
     Buffer,
     ColumnSums,
+    Constant,
     Contraction,
+    Element,
     Reduction,
     Store,
     Total,
+    elements_of,
     load,
 )
 
@@ -32,6 +36,8 @@ def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
         term = Apply(work.a.dtype, (work.a, work.b), function="multiply")
         sums = Reduction((work.batch, work.m, work.n), work.stores, (work.k,), "add", term)
         return _finished(sums, work, title, profile)
+    if is_general(work.volume):
+        return with_choice(_without_negative_zeros(work), title, profile, ())
     sections = with_choice(work, title, profile, ())
     # Tuning times all rows, since its made-up inputs are no mask.
     tunable = Tunable(_key(work, sections), replace(work, is_wanted=None), title)
@@ -39,6 +45,19 @@ def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
         sections = with_choice(work, title, profile, choice)
     main = sections[1 if profile.is_gpu and RowOrder.of(work) else 0]
     return [replace(x, tunable=tunable) if x is main else x for x in sections]
+
+
+def _without_negative_zeros(work: Contraction) -> Contraction:
+    """A sum that underflows keeps its sign only until a zero is added, and some schedules add zeros
+    that others leave out."""
+    new: dict[Element, Element] = {}
+    for x in elements_of(store.element for store in work.stores):
+        if isinstance(x, Total):
+            new[x] = Apply(x.dtype, (x, Constant(x.dtype, number=0)), function="add")
+        elif any(operand in new for operand in x.operands):
+            new[x] = replace(x, operands=tuple(new.get(y, y) for y in x.operands))
+    stores = (replace(x, element=new.get(x.element, x.element)) for x in work.stores)
+    return replace(work, stores=tuple(stores))
 
 
 def _key(work: Contraction, sections: Sequence[Section]) -> str:
@@ -81,6 +100,8 @@ def with_choice(work: Contraction, title: str, profile: Profile, choice: Choice)
 def _finished(finish: Reduction, work: Contraction, title: str, profile: Profile) -> list[Section]:
     if work.sample:
         return [columns.in_parts(ColumnSums(finish, (work.sample,)), title, profile)]
+    if profile.is_gpu and not profile.is_plain and is_general(work.volume):
+        return [reduce.in_sequence(finish, title, profile)]
     return reduce.schedule(finish, title, profile)
 
 

@@ -30,6 +30,7 @@ from anygpu.kernels.work import (
     Reduction,
     Store,
     Total,
+    heavily_within,
     load,
     merge_axes,
     offsets_of,
@@ -38,20 +39,34 @@ from anygpu.kernels.work import (
 )
 
 
-def schedule(work: Reduction, title: str, profile: Profile) -> list[Section]:
+def _whole(work: Reduction) -> Stage:
     offsets = offsets_of(work.stores, *work.operands)
     kept, renamed = merge_axes(work.axes, offsets)
     reduced, renamed_reduced = merge_axes(work.reduced, offsets)
     merged = replace(work, axes=tuple(kept), reduced=tuple(reduced))
-    renamed |= renamed_reduced
     length = product(axis.extent for axis in reduced)
+    return Stage(merged, renamed | renamed_reduced, (0, reduced[0].extent), length)
+
+
+def in_sequence(work: Reduction, title: str, profile: Profile) -> Section:
+    """Each total's elements one after the other, on a GPU."""
+    return gpu.by_columns(_whole(work), title, profile)
+
+
+def schedule(work: Reduction, title: str, profile: Profile) -> list[Section]:
+    whole = _whole(work)
+    merged, renamed, length = whole.work, whole.renamed, whole.length
+    kept, reduced = merged.axes, list(merged.reduced)
     by_rows = not kept or (
         runs_along(work.operand, reduced[-1], renamed) > runs_along(work.operand, kept[-1], renamed)
     )
-    whole = Stage(merged, renamed, (0, reduced[0].extent), length)
     choose = gpu.choose if profile.is_gpu else cpu.choose
     limit, write = choose(whole, by_rows, profile)
-    if roughly_within(length, 2 * limit):
+    if hint(length) > 2 * limit:
+        is_short = heavily_within(length, 2 * limit, whole.elements, False)
+    else:  # however light, a much longer sum needs stages to stay accurate
+        is_short = roughly_within(length, 2 * limit)
+    if is_short:
         return [write(whole, title, profile)]
 
     rest = product(axis.extent for axis in reduced[1:])

@@ -60,18 +60,6 @@ static plan_entry **bucket(plan_cache *cache, const plan_entry *entry) {
   return &cache->buckets[(hash >> 32) % PLAN_BUCKETS];
 }
 
-plan_entry *plan_find(plan_cache *cache, const plan_entry *wanted) {
-  plan_entry **first = bucket(cache, wanted);
-  os_lock(cache->lock);
-  plan_entry *entry = *first;
-  while (entry && (entry->key_words != wanted->key_words ||
-                   memcmp(entry->key, wanted->key, wanted->key_words * sizeof *wanted->key)))
-    entry = entry->next;
-  if (entry) entry->users++;
-  os_unlock(cache->lock);
-  return entry;
-}
-
 static void drop(plan_entry *entry) {
   if (--entry->users) return;
   if (entry->plan) ag_plan_release(entry->plan);
@@ -82,17 +70,37 @@ static size_t bytes_of(const plan_entry *entry) {
   return (entry->key_words + (entry->plan ? entry->plan->count : 0)) * sizeof(int64_t);
 }
 
+static void unlist(plan_cache *cache, plan_entry **link) {
+  plan_entry *entry = *link;
+  *link = entry->next;
+  cache->count--;
+  cache->bytes -= bytes_of(entry);
+  drop(entry);
+}
+
+plan_entry *plan_find(plan_cache *cache, const plan_entry *wanted) {
+  plan_entry **link = bucket(cache, wanted);
+  os_lock(cache->lock);
+  while (*link && ((*link)->key_words != wanted->key_words ||
+                   memcmp((*link)->key, wanted->key, wanted->key_words * sizeof *wanted->key)))
+    link = &(*link)->next;
+  plan_entry *entry = *link;
+  if (entry && entry->calls_left && !--entry->calls_left) {
+    unlist(cache, link);
+    entry = NULL;
+  }
+  if (entry) entry->users++;
+  os_unlock(cache->lock);
+  return entry;
+}
+
 /* The buckets take turns, each giving up its oldest, so a hit has no list to keep in order. */
 static void evict(plan_cache *cache) {
   do cache->victim = (cache->victim + 1) % PLAN_BUCKETS;
   while (!cache->buckets[cache->victim]);
   plan_entry **last = &cache->buckets[cache->victim];
   while ((*last)->next) last = &(*last)->next;
-  plan_entry *entry = *last;
-  *last = NULL;
-  cache->count--;
-  cache->bytes -= bytes_of(entry);
-  drop(entry);
+  unlist(cache, last);
 }
 
 void plan_clear(plan_cache *cache) {
@@ -106,6 +114,7 @@ void plan_insert(plan_cache *cache, plan_entry *entry) {
   cache->count++;
   cache->bytes += bytes_of(entry);
   entry->users++;
+  entry->calls_left = entry->plan ? header_of(entry->plan)->lease : 0;
   entry->next = *first;
   *first = entry;
   os_unlock(cache->lock);

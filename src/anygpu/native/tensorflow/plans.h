@@ -22,6 +22,7 @@ typedef struct plan_entry {
   struct plan_entry *next;
   plan *plan; /* NULL: these inputs take the fallback */
   int users;  /* the cache counts as one while it lists the entry */
+  int64_t calls_left; /* of its plan's lease */
   size_t key_words;
   int64_t key[];
 } plan_entry;
@@ -35,7 +36,7 @@ typedef struct {
 
 /* An entry with this key and one user, not yet in any cache. NULL if the host is out of memory. */
 plan_entry *plan_entry_new(int ordinal, const ag_tensor *inputs, int count);
-/* The cached entry with the same key and one more user, or NULL. */
+/* The cached entry with the same key and one more user, or NULL. A lease ends here. */
 plan_entry *plan_find(plan_cache *cache, const plan_entry *wanted);
 void plan_insert(plan_cache *cache, plan_entry *entry);
 void plan_release(plan_cache *cache, plan_entry *entry);

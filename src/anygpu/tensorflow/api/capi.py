@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from tensorflow.core.grappler.costs.op_performance_data_pb2 import OpInfo
 
 from anygpu.runtime.errors import DeviceError
 from anygpu.runtime.native import ffi
@@ -45,6 +48,15 @@ void TF_GetNodesToPreserveListSize(const void *, int *, size_t *, void *);
 void TF_GetNodesToPreserveList(const void *, char **, size_t *, int, void *, size_t, void *);
 void TF_GetFetchNodesListSize(const void *, int *, size_t *, void *);
 void TF_GetFetchNodesList(const void *, char **, size_t *, int, void *, size_t, void *);
+
+typedef struct { const char *data; size_t length; void *deallocator; } TF_Buffer;
+TF_Buffer *TF_NewBuffer(void);
+void TF_DeleteBuffer(TF_Buffer *);
+void *TF_NewGraphProperties(const void *);
+void TF_DeleteGraphProperties(void *);
+void TF_InferStatically(void *, bool, bool, bool, bool, void *);
+void TF_GetOutputPropertiesListSize(void *, const char *, int *, void *);
+void TF_GetOutputPropertiesList(void *, const char *, TF_Buffer **, int, void *);
 
 void *TFE_NewContextOptions(void);
 void TFE_ContextOptionsSetConfig(void *, const char *, size_t, void *);
@@ -124,3 +136,31 @@ def node_names(item: Any, which: str) -> set[str]:
     call(getattr(api, f"TF_Get{which}List"), item, names, lengths, count[0], storage, size[0])
     found = (ffi.unpack(name, length).decode() for name, length in zip(names, lengths, strict=True))
     return {name.lstrip("^").partition(":")[0] for name in found}
+
+
+class InferredShapes:
+    """Of a graph's tensors. They are inferred when they are first asked for."""
+
+    def __init__(self, item: Any) -> None:
+        self._item = item
+
+    @functools.cached_property
+    def _properties(self) -> Any:
+        properties = ffi.gc(api.TF_NewGraphProperties(self._item), api.TF_DeleteGraphProperties)
+        try:
+            call(api.TF_InferStatically, properties, True, False, False, False)
+        except StatusError:
+            return None
+        return properties
+
+    def __call__(self, name: str) -> list[list[int]]:
+        """Those of a node's outputs, as far as their ranks are known."""
+        if (properties := self._properties) is None:
+            return []
+        count = ffi.new("int *")
+        call(api.TF_GetOutputPropertiesListSize, properties, name.encode(), count)
+        buffers = [ffi.gc(api.TF_NewBuffer(), api.TF_DeleteBuffer) for _ in range(count[0])]
+        call(api.TF_GetOutputPropertiesList, properties, name.encode(), buffers, len(buffers))
+        encoded = (ffi.unpack(x.data, x.length) if x.length else b"" for x in buffers)
+        shapes = (OpInfo.TensorProperties.FromString(x).shape for x in encoded)
+        return [[dim.size for dim in shape.dim] for shape in shapes]

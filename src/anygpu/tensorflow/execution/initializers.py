@@ -105,7 +105,7 @@ def _kernels_of(device: Device, calls: Sequence[_Call]) -> list[Kernel]:
             for k, (x, kind) in enumerate(zip(inputs, graph.input_kinds, strict=True))
         ]
         with contextlib.suppress(_Compiled, Refusal):
-            Planner(graph, Retraces(), preparer).plan(device, arguments, graph.constants)
+            Planner(graph, Retraces(), preparer).plan(device, arguments, graph)
     return preparer.kernels
 
 

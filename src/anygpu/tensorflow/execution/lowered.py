@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,20 +12,23 @@ import numpy as np
 from anygpu.ir import build, checks, compose, dtypes, origins
 from anygpu.ir.graph import Graph, Invalid, Node, Op
 from anygpu.ir.library.complex import as_held
-from anygpu.ir.loops import weights_of
-from anygpu.ir.symbolic.sizes import Scope, Shape, Size
+from anygpu.ir.loops import has_loops, weights_of
+from anygpu.ir.symbolic.sizes import Scope, Shape, Size, Undecided
 from anygpu.ir.value import Value
 from anygpu.messages import progress
 from anygpu.runtime.execution.binding import Slot
 from anygpu.runtime.native import lib
 from anygpu.tensorflow.api.nodes import COMPLEX_TYPES, HELD_TYPES, Operation
 from anygpu.tensorflow.control.lowering import lower_any
+from anygpu.tensorflow.execution import symbols
 from anygpu.tensorflow.execution.arguments import Argument
 from anygpu.tensorflow.execution.plans import RECORD_SLOTS
 from anygpu.tensorflow.lowerings import lower
 from anygpu.tensorflow.lowerings.registry import Generator, Variable
 from anygpu.tensorflow.subgraphs.constants import SIZE_ATTRIBUTES, Constant
 from anygpu.tensorflow.subgraphs.subgraph import Subgraph
+
+_MOST_GROWTH = 2  # of a steady size; beyond this guard, its schedules would not suit it
 
 
 class Refusal(Exception):
@@ -43,6 +47,8 @@ class Request:
     integers: tuple[int, ...]  # every size and keyed integer, of the arguments and the constants
     varying: frozenset[int]  # the positions of those that are to be symbols
     has_float64: bool
+    steady: frozenset[int] = frozenset()  # those of them that will mostly be as they are now
+    favoured: tuple[int, ...] = ()  # for a single op, the values of the symbols in hot calls
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,7 @@ class Interface:
     skipped: Shape  # by generator
     weights: tuple[int, ...]  # the arguments that loops multiply by
     record_use: int
+    is_general: bool
 
 
 @dataclass(frozen=True)
@@ -74,9 +81,40 @@ class Lowered:
 
 
 def lower_request(request: Request) -> Lowered:
+    """A single op's sizes are equal only where its lowering demands that: a length may match a
+    width by chance. Loops and clusters need equal sizes for proofs, so theirs share a symbol."""
+    if not request.subgraph.is_cluster:
+        with contextlib.suppress(Refusal, Undecided):
+            lowered = _lower_tied(request, {k: k for k in request.varying}, is_general=True)
+            if not has_loops(lowered.graph):
+                return lowered
+    labels = {k: (request.integers[k], k in request.steady) for k in request.varying}
+    return _lower_tied(request, labels, is_general=False)
+
+
+def _lower_tied(request: Request, labels: symbols.Labels, is_general: bool) -> Lowered:
+    lowered, sizes = _lower(request, labels, is_general)
+    fewer = symbols.tied(sizes, lowered.scope)
+    return lowered if fewer is None else _lower(request, fewer, is_general)[0]
+
+
+def _scope(request: Request, labels: symbols.Labels, is_general: bool) -> tuple[Scope, list[Size]]:
+    scope = Scope(sizes_change=request.subgraph.is_cluster)
+    sizes = symbols.sizes_for(request.integers, labels, scope)
+    scope.is_general = is_general
+    scope.favoured = {x.key: n for x, n in zip(scope.symbols, request.favoured, strict=False)}
+    unsteady = {str(sizes[k]) for k in labels if k not in request.steady}
+    for symbol in scope.symbols:
+        if symbol.key not in unsteady and symbol.expr() <= _MOST_GROWTH * symbol.example:
+            scope.steady.add(symbol.key)
+    return scope, sizes
+
+
+def _lower(
+    request: Request, labels: symbols.Labels, is_general: bool
+) -> tuple[Lowered, list[Size]]:
     subgraph, arguments = request.subgraph, request.arguments
-    scope = Scope(sizes_change=subgraph.is_cluster)
-    sizes = _sizes(request, scope)
+    scope, sizes = _scope(request, labels, is_general)
     remaining = iter(sizes)
     inputs, slots = _inputs(arguments, remaining)
     given = {name: constant.value(remaining) for name, constant in request.constants.items()}
@@ -111,23 +149,14 @@ def lower_request(request: Request) -> Lowered:
         tuple(x.skipped for x in generators.values()),
         tuple(sorted(slots[x].number for x in weights_of(graph) if x in slots)),
         record_use,
+        is_general and bool(scope.symbols),
     )
     outputs = [Slot(len(arguments) + 1 + k, k < on_host) for k in computed]
-    return Lowered(graph, scope, slots, outputs, stated.sites, interface)
+    return Lowered(graph, scope, slots, outputs, stated.sites, interface), sizes
 
 
 def _result(x: Value, is_paired: bool) -> Result:
     return Result(x.shape[:-1], dtypes.COMPLEX128) if is_paired else Result(x.shape, x.dtype)
-
-
-def _sizes(request: Request, scope: Scope) -> list[Size]:
-    """Integers that are equal now share a symbol. 0 and 1 change what ops do, so they are fixed."""
-    symbols: dict[int, Size] = {}
-    for k, integer in enumerate(request.integers):
-        if k in request.varying and integer > 1 and integer not in symbols:
-            symbols[integer] = scope.symbol(integer)
-    listed = enumerate(request.integers)
-    return [symbols.get(x, x) if k in request.varying else x for k, x in listed]
 
 
 def _results(

@@ -1,15 +1,17 @@
 """From a subgraph and its arguments to a plan: lower, compile, and bind to the sizes.
 
-A single op has symbolic sizes from the start. A cluster is specialised on its first sizes; those
-that then change become symbols.
+A single op has symbolic sizes from the start. A cluster is specialised on the sizes that its graph
+knows; those that then change become symbols too.
 """
 
 from __future__ import annotations
 
+import bisect
+import copy
 import functools
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -27,13 +29,13 @@ from anygpu.runtime.native import lib
 from anygpu.settings import Log, settings
 from anygpu.tensorflow.api.nodes import HELD_TYPES
 from anygpu.tensorflow.execution.arguments import Argument
+from anygpu.tensorflow.execution.hot import Favourites
 from anygpu.tensorflow.execution.lowered import Interface, Refusal, Request, lower_request
 from anygpu.tensorflow.execution.plans import Binding, Output, Plan
 from anygpu.tensorflow.execution.rebuilds import History, Retraces
 from anygpu.tensorflow.execution.steps import Preparer
 from anygpu.tensorflow.lowerings import lower
-from anygpu.tensorflow.subgraphs.constants import Constant
-from anygpu.tensorflow.subgraphs.subgraph import Subgraph
+from anygpu.tensorflow.subgraphs.subgraph import OpenSize, Subgraph
 
 _MOST_KEYED_ELEMENTS = 64
 _MOST_FAMILIES, _MOST_VARIANTS = 128, 32  # for a planner, and for a family
@@ -47,15 +49,18 @@ class _Variant:
     executable: Executable
     sites: Callable[[], Sequence[Site]]  # for a program from the cache, this lowers it again
     is_from_cache: bool
+    favourites: Favourites | None = None
 
-    def match(self, integers: Sequence[int]) -> Sizes | None:
+    def match(self, integers: Sequence[int]) -> tuple[tuple[int, ...], Sizes] | None:
+        """The values of its symbols, and of all its sizes."""
         symbols: dict[str, int] = {}
         for expected, actual in zip(self.interface.pattern, integers, strict=True):
             if isinstance(expected, str):
                 expected = symbols.setdefault(expected, max(actual, 1))
             if expected != actual:
                 return None
-        return self.executable.sizes(list(symbols.values()))
+        values = tuple(symbols.values())
+        return (values, sizes) if (sizes := self.executable.sizes(values)) else None
 
 
 @dataclass
@@ -64,6 +69,7 @@ class _Family:
 
     first: Sequence[int] | None = None
     varying: set[int] = field(default_factory=set)
+    steady: set[int] = field(default_factory=set)  # batch sizes, until one needs another program
     variants: list[_Variant] = field(default_factory=list)
 
 
@@ -78,8 +84,10 @@ class Planner:
         self._lock = threading.Lock()
 
     def plan(
-        self, device: Device, arguments: Sequence[Argument], constants: Mapping[str, Constant]
+        self, device: Device, arguments: Sequence[Argument], own: Subgraph, is_replayed: bool = True
     ) -> Plan:
+        """`own` is the caller's subgraph. The shim keeps a plan that `is_replayed`."""
+        constants = own.constants
         self._check(device, arguments)
         first = self.subgraph.operations[0]
         if not self.subgraph.is_cluster and (
@@ -92,8 +100,8 @@ class Planner:
             raise Refusal(first.op, "its indices are too many to compile for")
         signature: list[object] = []
         integers: list[int] = []  # every size, and every keyed integer
-        owners: list[Argument] = []  # of the first integers
-        for argument in arguments:
+        owners: list[int] = []  # the arguments that the first integers are from
+        for number, argument in enumerate(arguments):
             signature += [argument.tf_type, len(argument.shape), argument.same_as]
             if argument.kind != lib.AG_KEYED:
                 integers += argument.shape
@@ -102,7 +110,7 @@ class Planner:
                 integers += values.ravel().tolist()
             else:
                 signature += [argument.shape, values.tobytes()]
-            owners += [argument] * (len(integers) - len(owners))
+            owners += [number] * (len(integers) - len(owners))
         for constant in constants.values():
             signature.append(constant.signature)
             integers += constant.integers
@@ -110,19 +118,27 @@ class Planner:
             kind = device, device.profile.tf32, *signature
             family = self._families.get(self._key(kind, arguments), _Family)
             for variant in family.variants:
-                if sizes := variant.match(integers):
-                    plan = self._bind(variant, sizes)
+                if found := variant.match(integers):
+                    plan = self._bind(variant, *found, is_replayed)
                     return plan if self.subgraph.is_cluster else _waiting_once(plan)
             if family.first is None:
                 family.first = integers
-                family.varying.update(
-                    _new_since_last_trace(self._retraces, arguments, owners, integers)
-                )
-            changed = (k for k, x in enumerate(integers) if x != family.first[k])
+                is_batch = _open(own.open_sizes, arguments, owners, integers)
+                new = _new_since_last_trace(self._retraces, arguments, owners, integers)
+                family.varying.update(is_batch, new)
+                family.steady = {k for k in is_batch if is_batch[k]} - {*new}
+            changed = {k for k, x in enumerate(integers) if x != family.first[k]}
             family.varying.update(changed if self.subgraph.is_cluster else range(len(integers)))
+            family.steady -= changed
             detached, varying = tuple(x.detached() for x in arguments), frozenset(family.varying)
             request = Request(
-                self.subgraph, detached, constants, tuple(integers), varying, device.profile.fp64
+                self.subgraph,
+                detached,
+                constants,
+                tuple(integers),
+                varying,
+                device.profile.fp64,
+                frozenset(family.steady),
             )
             start = time.time_ns()
             try:
@@ -131,14 +147,27 @@ class Planner:
                 request = replace(request, varying=frozenset())
                 variant = self._compile(device, request, arguments, signature)
             self._history.note(device, arguments, constants, start, variant.is_from_cache)
+            if variant.interface.is_general and not device.retreats:
+                compile_for = functools.partial(self._favour, copy.copy(device), request, signature)
+                favourites = Favourites(compile_for, self._preparer.background)
+                variant = replace(variant, favourites=favourites)
             family.variants = [*family.variants, variant][-_MOST_VARIANTS:]
             if variant.interface.weights and kind not in self._weights:
                 self._families.discard(self._key(kind, arguments))
                 self._weights[kind] = variant.interface.weights
                 self._families.put(self._key(kind, arguments), family)
-        sizes = variant.match(integers)
-        assert sizes is not None, "a program's guards hold for its own example"
-        return _waiting_once(self._bind(variant, sizes))
+            found = variant.match(integers)
+            assert found is not None, "a program's guards hold for its own example"
+            return _waiting_once(self._bind(variant, *found, is_replayed))
+
+    def _favour(
+        self, device: Device, request: Request, kind: object, symbols: tuple[int, ...]
+    ) -> Executable | None:
+        """`device` has the profile that the general program had. Plainer ones give other bits."""
+        start, request = time.time_ns(), replace(request, favoured=symbols)
+        variant = self._compile(device, request, request.arguments, kind)
+        self._history.note_hot(start, variant.is_from_cache)
+        return None if device.retreats else variant.executable
 
     def _key(self, kind: object, arguments: Sequence[Argument]) -> object:
         """A loop is one kernel only if its widths are fixed, so each width has its own family."""
@@ -169,9 +198,16 @@ class Planner:
         sites = lowered.sites
         return _Variant(lowered.interface, executable, lambda: sites, False)
 
-    def _bind(self, variant: _Variant, sizes: Sizes) -> Plan:
+    def _bind(
+        self, variant: _Variant, symbols: tuple[int, ...], sizes: Sizes, is_replayed: bool
+    ) -> Plan:
+        executable, lease = variant.executable, 0
+        if variant.favourites:
+            executable, sizes, lease = variant.favourites.choose(
+                executable, sizes, symbols, is_replayed
+            )
         interface, first_result = variant.interface, len(self.subgraph.input_kinds) + 1
-        blocks, commands = variant.executable.bind(sizes, first_result + len(interface.results))
+        blocks, commands = executable.bind(sizes, first_result + len(interface.results))
         outputs = [
             Output(sizes(product(x.shape)) * x.dtype.itemsize, list(map(sizes, x.shape)))
             for x in interface.results
@@ -184,13 +220,14 @@ class Planner:
                 dtype = interface.results[k].dtype
                 known += sizes.data_command(lib.AG_RESULT, first_result + k, 0, elements, dtype)
         return Plan(
-            Binding(variant.executable, variant.sites, sizes),
+            Binding(executable, variant.sites, sizes),
             [min(sizes(x), 2**63 - 1) for x in interface.skipped],
             blocks,
             outputs,
             self.subgraph.host_results,
             interface.record_use,
             known + commands,
+            lease,
         )
 
 
@@ -201,10 +238,25 @@ def _waiting_once(plan: Plan) -> Plan:
     return replace(plan, record_use=lib.AG_CHECKS_AND_WAITS_ONCE) if is_late else plan
 
 
+def _open(
+    sizes: Sequence[OpenSize],
+    arguments: Sequence[Argument],
+    owners: Sequence[int],
+    integers: Sequence[int],
+) -> dict[int, bool]:
+    """The positions of the sizes that the graph does not know, and whether each is the batch's.
+    A keyed integer that equals one of them is taken to be a copy."""
+    places = ((bisect.bisect_left(owners, x.argument) + x.axis, x) for x in sizes)
+    found = {k: x.is_batch for k, x in places if k < len(owners) and owners[k] == x.argument}
+    by_value = {integers[k]: is_batch for k, is_batch in found.items()}
+    keyed = (k for k, x in enumerate(owners) if arguments[x].kind == lib.AG_KEYED)
+    return {k: by_value[integers[k]] for k in keyed if integers[k] in by_value} | found
+
+
 def _new_since_last_trace(
     retraces: Retraces,
     arguments: Sequence[Argument],
-    owners: Sequence[Argument],
+    owners: Sequence[int],
     integers: Sequence[int],
 ) -> list[int]:
     """Keras answers a second size with a graph for any size. That is another structure, so only
@@ -218,4 +270,5 @@ def _new_since_last_trace(
     widths = {x.shape[-1] for x in matrices if x.kind != lib.AG_VARIABLE}
     widths &= {size for shape in variables for size in shape}
     new = sizes - earlier - widths if earlier and variables else frozenset()
-    return [k for k, x in enumerate(owners) if x.kind != lib.AG_VARIABLE and integers[k] in new]
+    given = (k for k, x in enumerate(owners) if arguments[x].kind != lib.AG_VARIABLE)
+    return [k for k in given if integers[k] in new]

@@ -41,6 +41,7 @@ class Plan:
     host_outputs: int
     record_use: int
     commands: Sequence[int]
+    lease: int = 0  # the calls after which the shim asks for a plan again; 0 is never
 
     def words(self) -> list[int]:
         body = [*self.skipped, *self.blocks]
@@ -52,6 +53,7 @@ class Plan:
             blocks=len(self.blocks),
             record_use=self.record_use,
             host_outputs=self.host_outputs,
+            lease=self.lease,
             commands=layout.HEADER.length + len(body),
         )
         return [*header, *body, *self.commands]

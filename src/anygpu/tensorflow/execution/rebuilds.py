@@ -74,6 +74,12 @@ class History:
         key, call = (id(device), *kinds), _Call(tuple(map(_described, arguments)), constants)
         earlier, self._last[key] = self._last.get(key), call
         why = _change(earlier, call) if earlier else self._retrace(id(device), arguments)
+        self._tell(why, start, is_from_cache)
+
+    def note_hot(self, start: int, is_from_cache: bool) -> None:
+        self._tell("it is hot at these sizes", start, is_from_cache)
+
+    def _tell(self, why: str, start: int, is_from_cache: bool) -> None:
         name, seconds = naming.title(self._graph), (time.time_ns() - start) / 1e9
         timeline.note(BUILD, name, why, start)
         verb = "loaded" if is_from_cache else "compiled"

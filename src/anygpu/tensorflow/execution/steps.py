@@ -21,6 +21,7 @@ from anygpu.runtime.execution.step_file import SavedStep, Spread
 from anygpu.settings import Log, settings
 from anygpu.tensorflow.api.nodes import HELD_TYPES
 from anygpu.tensorflow.execution.arguments import Argument
+from anygpu.tensorflow.execution.hot import Background
 from anygpu.tensorflow.execution.lists import ListPlanner
 from anygpu.tensorflow.execution.lowered import Interface, Lowered, Request, Result
 from anygpu.tensorflow.execution.plans import RECORD_SLOTS
@@ -28,7 +29,7 @@ from anygpu.tensorflow.execution.plans import RECORD_SLOTS
 
 class Preparer:
     def __init__(self) -> None:
-        self.lists = ListPlanner()
+        self.lists, self.background = ListPlanner(), Background()
         self._file_numbers = itertools.count(1)
         self._traced: list[SavedStep] | None = None
 
@@ -48,7 +49,7 @@ class Preparer:
         if self._traced is not None or chosen.save_steps or chosen.log >= Log.IR:
             return None
         call = graph.structure, graph.input_kinds, graph.host_results, kind
-        sizes = request.integers, sorted(request.varying)
+        sizes = request.integers, sorted(request.varying), sorted(request.steady), request.favoured
         switches = chosen.cpu_ops, chosen.ignores_out_of_range, _tensorflow_build()
         return program_cache.key(
             device,

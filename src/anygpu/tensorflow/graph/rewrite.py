@@ -15,9 +15,10 @@ from anygpu.tensorflow.api.cluster_ops import IF, PARTS, WHILE
 from anygpu.tensorflow.api.nodes import INT32, RESOURCE, Operation, input_name, source_of
 from anygpu.tensorflow.control import executor_lists, raising
 from anygpu.tensorflow.graph.clustering import Clustering
+from anygpu.tensorflow.graph.unknown_sizes import Shapes, UnknownSizes
 from anygpu.tensorflow.subgraphs.flow import Flow
 from anygpu.tensorflow.subgraphs.placement import CLUSTER_OP
-from anygpu.tensorflow.subgraphs.subgraph import NAMES, Tensor, encode
+from anygpu.tensorflow.subgraphs.subgraph import NAMES, OPEN_SIZES, Tensor, encode
 
 _OPAQUE = (WHILE, PARTS)  # their integer results that a plan knows do not depend on their tensors
 _EFFECTS = re.compile(
@@ -28,17 +29,20 @@ _EFFECTS = re.compile(
 _MOST_DECISIONS = 2  # conditions that depend on data; each doubles the programs of a cluster
 
 
-def form_clusters(graph: Any, preserved: set[str], fetched: set[str], has_float64: bool) -> bool:
+def form_clusters(
+    graph: Any, preserved: set[str], fetched: set[str], has_float64: bool, shapes: Shapes
+) -> bool:
     """Rewrite the graph in place, and say whether anything changed."""
     if any(node.op == CLUSTER_OP for node in graph.node):  # TensorFlow calls the hook twice
         return False
     # A function preserves its stateful nodes only so that they run. A session may feed them.
     is_function = any(node.op in ("_Arg", "_Retval") for node in graph.node)
     watched = fetched if is_function else preserved | _seeded(graph)
+    unknown = UnknownSizes(graph, shapes)
     clustering, groups = _grouped(graph, preserved, watched, has_float64)
     moved = executor_lists.keep_on_the_device(clustering.flow)
     waits = _has_effects_on_host(clustering.flow) or _leaves_lists(clustering.flow, groups)
-    clusters = [_Cluster(clustering, x, waits) for x in groups]
+    clusters = [_Cluster(clustering, x, waits, unknown) for x in groups]
     home = {name: cluster for cluster in clusters for name in cluster.members}
 
     def renamed(tensor: Tensor) -> str:
@@ -124,7 +128,9 @@ def _grouped(
 
 
 class _Cluster:
-    def __init__(self, clustering: Clustering, members: list[str], waits: bool) -> None:
+    def __init__(
+        self, clustering: Clustering, members: list[str], waits: bool, unknown: UnknownSizes
+    ) -> None:
         self.members, self._clustering, self._waits = members, clustering, waits
         flow, inside = clustering.flow, set(members)
         self._types: dict[Tensor, int] = {}
@@ -158,7 +164,7 @@ class _Cluster:
         self.results = [*self._host_results, *(x for x in results if self._types[x] != INT32)]
         self.ports = {tensor: port for port, tensor in enumerate(self.results)}
         self.guards = list(self._guards())
-        self.node = self._node()
+        self.node = self._node(unknown)
         self.name = self.node.name
 
     def _guards(self) -> Iterator[Any]:
@@ -200,7 +206,7 @@ class _Cluster:
         self._names = [operation.name for operation, _ in members]
         return encode(members, inputs, self.results, self._keyed, self._waits)
 
-    def _node(self) -> Any:
+    def _node(self, unknown: UnknownSizes) -> Any:
         inputs, clustering = [*self._variables, *self._host, *self._tensors], self._clustering
         implied = {*self.members, *(name for name, _ in inputs)}
         waits = [
@@ -227,4 +233,7 @@ class _Cluster:
         digest = hashlib.sha256(node.SerializeToString(deterministic=True)).hexdigest()[:16]
         node.name = f"{self.members[-1]}/anygpu_cluster_{digest}"
         node.attr[NAMES].list.s.extend(name.encode() for name in self._names)
+        for number, tensor in list(enumerate(inputs))[len(self._variables) :]:
+            for size in unknown.of(number, tensor, tensor in self._keyed):
+                node.attr[OPEN_SIZES].list.i.extend(map(int, size))
         return node

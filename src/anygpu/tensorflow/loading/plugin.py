@@ -183,7 +183,7 @@ class Plugin:
                 with collector.paused(), interrupts.allowed():
                     if initializers.are_coming(kernel.graph, arguments):
                         initializers.begin_building(device)
-                    plan = kernel.planner.plan(device, arguments, kernel.graph.constants)
+                    plan = kernel.planner.plan(device, arguments, kernel.graph)
             except Refusal as refusal:
                 kernel.last_refusal = Refusal(refusal.op, refusal.reason)  # without the traceback
                 return ffi.NULL
@@ -244,7 +244,8 @@ class Plugin:
             )
             rejoined, has_float64 = stacking.rejoin(graph), all(x.fp64 for x in self.profiles)
             as_resources = ReferencesAsResources(graph, preserved, fetched)
-            if rewrite.form_clusters(graph, preserved, fetched, has_float64) or rejoined:
+            shapes = capi.InferredShapes(item)
+            if rewrite.form_clusters(graph, preserved, fetched, has_float64, shapes) or rejoined:
                 as_resources.restore()
                 rewritten = graph.SerializeToString()
                 lib.ag_set_graph(result, rewritten, len(rewritten))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tensorflow.core.framework import graph_pb2, node_def_pb2
 
@@ -20,8 +20,17 @@ from anygpu.tensorflow.subgraphs.constants import SIZE_ATTRIBUTES, Constant, con
 # its results are the inputs of a last node with the second.
 INPUTS, RESULTS = "inputs", "results"
 NAMES = "_anygpu_names"  # a cluster's attribute: its operations' names in the script's graph
+OPEN_SIZES = "_anygpu_open_sizes"  # another: the fields of each `OpenSize`, in one list
 _T = TypeVar("_T")
 Tensor = tuple[str, int]
+
+
+class OpenSize(NamedTuple):
+    """One that the script's graph does not know."""
+
+    argument: int
+    axis: int  # or of a keyed argument, the element
+    is_batch: bool  # which seldom changes but to get shorter
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,7 @@ class Subgraph:
     structure: object = None  # all but the constants; equal structures share their programs
     names: tuple[str, ...] = ()  # of the operations, in the script's graph
     waits: bool = False  # whether a failed check must stop the rest of the script's graph
+    open_sizes: tuple[OpenSize, ...] = ()
 
     @property
     def drawing(self) -> list[Operation]:
@@ -104,6 +114,7 @@ def _of_cluster(node: Any) -> Subgraph:
     host_results = len(node.attr["Thost_results"].list.type)
     plain = (_structure_of(x) for x in graph.node if x.op != "Const")
     structure = (*plain, *constants, *kinds, host_results)
+    fields = node.attr[OPEN_SIZES].list.i
     return replace(
         _decoded(graph),
         input_kinds=tuple(kinds),
@@ -112,6 +123,7 @@ def _of_cluster(node: Any) -> Subgraph:
         structure=structure,
         waits=graph.node[-1].attr["waits"].b,
         names=tuple(x.decode() for x in node.attr[NAMES].list.s),
+        open_sizes=tuple(map(OpenSize, fields[::3], fields[1::3], map(bool, fields[2::3]))),
     )
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from anygpu.ir.symbolic.expected import usual
 from anygpu.ir.symbolic.sizes import Atom, Axis, Size, ceil_div, least, substitute
 from anygpu.kernels.language import (
     LONG,
@@ -41,7 +42,7 @@ class Schedule:
         work, self._cell, self._profile = cell.product, cell, profile
         width = vector_width(profile, profile.simd_width, work.a.dtype)
         rows, k = work.m.extent, int(work.k.extent)
-        height = min(rows, _HEIGHT) if isinstance(rows, int) else _HEIGHT
+        height = min(usual(rows) or _HEIGHT, _HEIGHT)
         vectors = min(profile.registers // 8, -(-cell.units // width))
         self._tile = Tile(height, vectors, register_type(work.a.dtype, width), "fma")
         self._columns = width * vectors
@@ -75,7 +76,7 @@ class Schedule:
         m, k, columns, scalar = work.m.extent, work.k.extent, self._columns, tile.type.wide(1)
         cores, most = self._profile.compute_units, max(_MOST_COLUMNS // (cell.gates * columns), 1)
         share = -(-self._blocks // (-(-self._blocks // (most * cores)) * cores))
-        strips = min(-(-m // tile.rows), _MOST_STRIPS) if isinstance(m, int) else _MOST_STRIPS
+        strips = min(usual(ceil_div(m, tile.rows)) or _MOST_STRIPS, _MOST_STRIPS)
         down = Axis("down", ceil_div(m, strips * tile.rows))
         across = Axis("across", -(-self._blocks // share))
         items = down.extent * across.extent

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
+from anygpu.ir.symbolic.expected import expected, is_general, usual
 from anygpu.ir.symbolic.positions import unravel
 from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, greatest, hint, least, same, substitute
 from anygpu.kernels.language import (
@@ -48,6 +49,7 @@ from anygpu.kernels.work import (
     Contraction,
     PartialSums,
     effort,
+    favours_within,
     is_affine,
     load,
     roughly_within,
@@ -59,6 +61,7 @@ _SMALL_RESULT = 1 << 17  # elements; up to this, threads may each have a copy
 _WIDE = 1024  # columns
 _FEW_ROWS = _MOST_ROWS // 2
 _FETCHING_STRIPS = 32
+_GENERAL_DEPTH = 256
 _WHOLE = Axis("part", 1)
 
 Span: TypeAlias = tuple[Size, Size]  # a start and a stop
@@ -94,8 +97,7 @@ def _round_up(size: Size, multiple: Size) -> Size:
 
 
 def _threads(work: Contraction, profile: Profile) -> Size:
-    volume = work.batch.extent * work.m.extent * work.n.extent * work.k.extent
-    return least(greatest(volume // _WORTH_A_THREAD, 1), profile.compute_units)
+    return least(greatest(work.volume // _WORTH_A_THREAD, 1), profile.compute_units)
 
 
 def choose_blocking(
@@ -104,26 +106,28 @@ def choose_blocking(
     batch, m, n = (axis.extent for axis in (work.batch, work.m, work.n))
     width = vector_width(profile, profile.simd_width, work.a.dtype)
     vectors = profile.registers // 8
-    while vectors > 1 and roughly_within(n, width * vectors // 2, slack=2):
+    while vectors > 1 and favours_within(n, width * vectors // 2, slack=2):
         vectors //= 2
     rows = 6 if vectors == profile.registers // 8 else 12
     if isinstance(n, int) and 2 * width < n < _WIDE // 4:  # such as 48 or 96 channels
         waste = _round_up(n, width * max(vectors, profile.registers // 8)) - n
         if _round_up(n, 3 * width) - n < waste:
             vectors, rows = 3, profile.registers // 4
-    if roughly_within(m, 4, slack=2):
+    if favours_within(m, 4, slack=2):
         rows = 4
     deepest, room = 512 if profile.registers > 16 else 256, profile.local_bytes
     # Few rows soon use up a slab, so packing it must not wait for memory.
-    has_few_rows = bool(far_loads([work.b], work.n)) and roughly_within(m, _FEW_ROWS, slack=2)
+    has_few_rows = bool(far_loads([work.b], work.n)) and favours_within(m, _FEW_ROWS, slack=2)
     if fetches_slabs := has_few_rows or (is_direct and InBands.takes(work)):
-        has_few_totals = hint(m) * min(hint(n), 512) * work.a.dtype.itemsize <= 2 * room
+        has_few_totals = expected(m) * min(expected(n), 512) * work.a.dtype.itemsize <= 2 * room
         deepest, room = 128 if has_few_totals else 256, room // 2
+    if is_general(work.volume):  # slabs decide the order of sums
+        deepest = _GENERAL_DEPTH
     depth = _round_up(ceil_div(k, ceil_div(k, deepest)), width)
-    lines = max(depth, deepest // 4) if isinstance(depth, int) else deepest
+    lines = max(usual(depth) or deepest, deepest // 4)
     widest = room // (lines * work.a.dtype.itemsize)
     # Threads that share rows each read all of `a`; those that share columns each pack all of `b`.
-    shares, is_tall = ceil_div(threads, batch), hint(m) >= 4 * hint(n)
+    shares, is_tall = ceil_div(threads, batch), expected(m) >= 4 * expected(n)
     across = _round_up(ceil_div(n, widest), 1 if is_tall else shares)
     block_columns = _round_up(ceil_div(n, across), width * vectors)
     down = _round_up(
@@ -164,10 +168,10 @@ def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
     m, n, k = work.m.extent, work.n.extent, work.k.extent
     # Preparing all of `a` first pays only if many tiles use it.
     is_direct = (
-        roughly_within(n, _WIDE, slack=2)
+        favours_within(n, _WIDE, slack=2)
         or not is_affine(work.a, work.k)
-        or roughly_within(m, 128)
-        or roughly_within(k, 32)
+        or favours_within(m, 128)
+        or favours_within(k, 32)
     )
     blocking = choose_blocking(work, k, _threads(work, profile), profile, is_direct)
     if is_direct:
@@ -300,8 +304,8 @@ class _Multiply:
 
     def _has_far_totals(self, length: Size) -> bool:
         blocking, itemsize = self.blocking, self.work.a.dtype.itemsize
-        nbytes = hint(blocking.block_rows * blocking.block_columns) * itemsize
-        return hint(length) > hint(blocking.depth) and nbytes > self.profile.local_bytes
+        nbytes = expected(blocking.block_rows * blocking.block_columns) * itemsize
+        return expected(length) > expected(blocking.depth) and nbytes > self.profile.local_bytes
 
     def _fetches_slabs(self) -> bool:
         return self.blocking.fetches_slabs and bool(far_loads([self.work.b], self.work.n))
@@ -324,7 +328,7 @@ class _Multiply:
         strips = least(ceil_div(rows[1] - rows[0], blocking.rows), _FETCHING_STRIPS)
         later = (rows[1] - 1 - top) // blocking.rows
         operands = [(work.b, (work.n, *block.columns))]
-        nbytes = hint(blocking.block_rows * blocking.depth) * work.a.dtype.itemsize
+        nbytes = expected(blocking.block_rows * blocking.depth) * work.a.dtype.itemsize
         if InBands.takes(work) and 3 * nbytes <= self.profile.local_bytes:
             operands.append((work.a, (work.m, *block.rows)))
         with kernel.when(index(later) < strips):

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from anygpu.ir.symbolic.sizes import Axis, Size, hint
+from anygpu.ir.symbolic.expected import expected
+from anygpu.ir.symbolic.sizes import Axis, Size
 from anygpu.kernels.language import (
     INDEX,
     INT,
@@ -32,7 +33,7 @@ _STAYS_CACHED = 512 << 10  # bytes
 
 def is_far(buffer: Buffer) -> bool:
     """Whether it is too large to be in the core's own cache already."""
-    return hint(buffer.nbytes) > _STAYS_CACHED
+    return expected(buffer.nbytes) > _STAYS_CACHED
 
 
 def far_loads(roots: Sequence[Element], along: Axis) -> list[Load]:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from anygpu.ir.dtypes import BOOL, INT64
+from anygpu.ir.symbolic.expected import usual
 from anygpu.ir.symbolic.sizes import Atom, Axis, Size, ceil_div, hint, least, substitute
 from anygpu.kernels.language import Builder, Fragment, all_of, index, register_type
 from anygpu.kernels.language.matrix import STEP, MatrixCore
@@ -67,7 +68,7 @@ def cost(cell: Cell, profile: Profile) -> float:
 
 def _cost(cell: Cell, layout: _Layout, profile: Profile) -> float:
     work, tiling, k = cell.product, layout.tiling, int(cell.product.k.extent)
-    m = work.m.extent if isinstance(work.m.extent, int) else max(hint(work.m.extent), _USUAL_ROWS)
+    m = usual(work.m.extent) or max(hint(work.m.extent), _USUAL_ROWS)
     run, length = tiling.columns // cell.gates, -(-k // layout.teams)
     groups = -(-m // tiling.rows) * -(-cell.units // run)
     each = -(-groups // profile.compute_units)

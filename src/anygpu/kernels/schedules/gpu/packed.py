@@ -6,15 +6,16 @@ Every buffer starts on a multiple of 64 bytes, so an offset tells whether an acc
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 
 from anygpu.ir.dtypes import DType
+from anygpu.ir.symbolic.expected import assumes, changes_between_calls, expected
 from anygpu.ir.symbolic.sizes import (
     Atom,
     Axis,
     Size,
     by_position,
-    hint,
     leaves,
     product,
     same,
@@ -29,9 +30,8 @@ from anygpu.kernels.work import (
     Element,
     Load,
     Store,
-    changes_between_calls,
     elements_of,
-    roughly_within,
+    favours_within,
     stride,
 )
 
@@ -57,7 +57,11 @@ def packs_if_guarded(axis: Axis, stores: Sequence[Store], *roots: Element, width
     unproved = _conditions(axis, stores, roots, {}, width)
     if unproved is None or any(map(changes_between_calls, unproved)):
         return False
-    return all(size % width == 0 for size in unproved)
+    return _are_multiples(unproved, width)
+
+
+def _are_multiples(sizes: Sequence[Size], width: int) -> bool:
+    return all(assumes(size % width, operator.eq) for size in sizes)
 
 
 def _conditions(
@@ -86,13 +90,13 @@ def _conditions(
     def is_uniform(positions: Sequence[Element]) -> bool:
         return not any(lane in leaves(placed(x.offset)) for x in elements_of(positions))
 
-    if hint(axis.extent) % width or not all(is_whole(store.offset, False) for store in stores):
+    if expected(axis.extent) % width or not all(is_whole(store.offset, False) for store in stores):
         return None
     for x in elements_of([*roots, *(store.element for store in stores)]):
         if x.kind == "load" and not (is_uniform(x.operands) and is_whole(x.offset, True)):
             return None
     unproved = [size for size in multiples if not same(size % width, 0)]
-    return None if any(hint(size) % width for size in unproved) else unproved
+    return None if any(expected(size) % width for size in unproved) else unproved
 
 
 def best_width(
@@ -117,8 +121,8 @@ def best_width(
     if not moved:
         return 1
     # What is broadcast comes from the cache, so the large buffers choose.
-    largest = max(hint(x.count) for x in moved)
-    itemsize = max(x.dtype.itemsize for x in moved if 4 * hint(x.count) >= largest)
+    largest = max(expected(x.count) for x in moved)
+    itemsize = max(x.dtype.itemsize for x in moved if 4 * expected(x.count) >= largest)
     words = len(roots) + sum(-(-x.dtype.itemsize // 4) for x in moved)
     for width in (8, 4, 2):
         fits = 4 * words * width <= 3 * profile.registers and width * itemsize <= _ACCESS_BYTES
@@ -131,9 +135,9 @@ def best_width(
             or (unproved and width < 4)
         ):
             continue
-        if roughly_within(count, _FEWEST):
+        if favours_within(count, _FEWEST):
             return 1
-        if all(size % width == 0 for size in unproved):
+        if _are_multiples(unproved, width):
             return width
     return 1
 

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from anygpu.ir.symbolic.expected import usual
 from anygpu.ir.symbolic.sizes import (
     Axis,
     Size,
@@ -111,7 +112,7 @@ def _lanes(work: Recurrence, profile: Profile) -> int:
         return 1 << (max(profile.group_size // widest, 1).bit_length() - 1)
     # With weights in registers, rows share a group only once every compute unit has several.
     streams = any(x.is_streamed for x in _splits(work, profile))
-    if streams and isinstance(work.rows, int):
+    if streams and usual(work.rows):
         return min((1, 2, 4, 8), key=lambda lanes: _cost(work, lanes, profile))
     return 1 if roughly_within(work.rows, (1 if streams else 4) * profile.compute_units) else 4
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from anygpu.ir.symbolic.expected import expected, is_general, usual
 from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, hint, least, same
 from anygpu.kernels.language import Builder, Variable, all_of, index
 from anygpu.kernels.profile import Profile
@@ -10,7 +11,7 @@ from anygpu.kernels.schedules.gpu.teams import Team, join
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.schedules.shared.totals import Method, Stage, accumulate, folded, new_totals
 from anygpu.kernels.section import Section
-from anygpu.kernels.work import Reduction, effort, roughly_within
+from anygpu.kernels.work import Reduction, effort, heavily_within
 
 _COLUMNS = 16  # totals of one work-group: in float32, a line of the cache
 
@@ -20,27 +21,33 @@ def choose(whole: Stage, by_rows: bool, profile: Profile) -> Method:
         return Method(32 * profile.group_size, _by_rows)
     if _shares_columns(whole, profile):
         return Method(_longest_share(whole, profile), _by_shared_columns)
-    return Method(32 if _is_narrow(whole, profile) else 512, _by_columns)
+    return Method(32 if _is_narrow(whole, profile) else 512, by_columns)
 
 
 def _longest_share(whole: Stage, profile: Profile) -> int:
     """Shorter parts where that gives each compute unit a few groups, and repays a second launch."""
-    count, each = whole.outputs * whole.length, 64
-    if isinstance(count, int) and count >= 1 << 18:
+    count, each = usual(whole.elements), 64
+    if count and count >= 1 << 18:
         each = min(max(count // (4 * profile.group_size * profile.compute_units), 16), each)
     return each * profile.group_size // _COLUMNS
 
 
+def _is_short(stage: Stage) -> bool:
+    return heavily_within(stage.length, 32, stage.elements, False)
+
+
 def _is_narrow(stage: Stage, profile: Profile) -> bool:
     """Whether a work-item for each total would leave the device short of work."""
-    return roughly_within(stage.outputs, 4 * profile.group_size * profile.compute_units)
+    return heavily_within(
+        stage.outputs, 4 * profile.group_size * profile.compute_units, stage.elements, True
+    )
 
 
 def _shares_columns(stage: Stage, profile: Profile) -> bool:
     """Tiny sums stay free of barriers, so that they can share a launch with their neighbours."""
-    if profile.is_plain or roughly_within(stage.length, 32) or not _is_narrow(stage, profile):
+    if profile.is_plain or _is_short(stage) or not _is_narrow(stage, profile):
         return False
-    return not roughly_within(stage.outputs * stage.length, 32 * profile.group_size)
+    return not heavily_within(stage.elements, 32 * profile.group_size, stage.elements, False)
 
 
 def _unrolling(work: Reduction) -> int | None:
@@ -50,7 +57,7 @@ def _unrolling(work: Reduction) -> int | None:
 
 def _width_across(stage: Stage, profile: Profile) -> int:
     """How many neighbouring totals a work-item takes."""
-    work, count = stage.work, stage.outputs * stage.length
+    work, count = stage.work, stage.elements
     if not work.axes:
         return 1
     last, renamed = work.axes[-1], stage.renamed
@@ -59,7 +66,9 @@ def _width_across(stage: Stage, profile: Profile) -> int:
 
 def _width_along(stage: Stage, profile: Profile) -> int:
     """How many neighbouring elements of one total a work-item takes at once."""
-    work, count = stage.work, stage.outputs * stage.length
+    work, count = stage.work, stage.elements
+    if is_general(count):  # the order of its sums must not depend on an alignment
+        return 1
     last, renamed = work.reduced[-1], stage.renamed
     width = best_width(last, count, (), *work.operands, renamed=renamed, profile=profile)
     return width if len(work.reduced) > 1 or same(stage.bounds[0] % width, 0) else 1
@@ -67,7 +76,7 @@ def _width_along(stage: Stage, profile: Profile) -> int:
 
 def _by_rows(stage: Stage, title: str, profile: Profile) -> Section:
     width, group = _width_along(stage, profile), profile.group_size
-    if profile.is_plain or roughly_within(stage.length, 32):
+    if profile.is_plain or _is_short(stage):
         if width == 1:
             return _alone(stage, 1, title)
         kernel, work = Builder(unsigned=True), stage.work
@@ -75,14 +84,14 @@ def _by_rows(stage: Stage, title: str, profile: Profile) -> Section:
         totals = _strided(Emitter(kernel, stage.renamed), stage, 0, 1, width)
         Emitter(kernel, stage.renamed).run(work.stores, *totals)
         return kernel.finish(title, stage.outputs, stage.effort)
-    lanes = min(32, group) if roughly_within(stage.length, 512) else group
-    if isinstance(stage.length, int):
-        lanes = min(lanes, 1 << ((stage.length - 1) // width).bit_length())
+    lanes = min(32, group) if heavily_within(stage.length, 512, stage.elements, True) else group
+    if length := usual(stage.length):
+        lanes = min(lanes, 1 << ((length - 1) // width).bit_length())
     return _together(stage, lanes, 1, title, profile, along=width)
 
 
-def _by_columns(stage: Stage, title: str, profile: Profile) -> Section:
-    has_work_to_spare = hint(stage.outputs) >= 8 * profile.group_size * profile.compute_units
+def by_columns(stage: Stage, title: str, profile: Profile) -> Section:
+    has_work_to_spare = expected(stage.outputs) >= 8 * profile.group_size * profile.compute_units
     return _alone(stage, _width_across(stage, profile) if has_work_to_spare else 1, title)
 
 
@@ -90,7 +99,7 @@ def _by_shared_columns(stage: Stage, title: str, profile: Profile) -> Section:
     group, each = profile.group_size, len(stage.work.operands) * max(stage.dtype.itemsize, 4)
     # Packs spread a total over more work-items, each with places in local memory.
     width = min(_width_across(stage, profile), 4) if hint(stage.length) >= group else 1
-    if each * width * group > profile.local_bytes // 2:
+    if each * width * group > profile.local_bytes // 2 or is_general(stage.elements):
         width = 1
     apart = _COLUMNS // width
     return _together(stage, max(group // apart, 1), apart, title, profile, across=width)

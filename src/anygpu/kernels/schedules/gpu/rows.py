@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from anygpu.ir.dtypes import DType
+from anygpu.ir.symbolic.expected import is_general
 from anygpu.ir.symbolic.sizes import Atom, Axis, Size, ceil_div, hint, least, same, substitute
 from anygpu.kernels.language import (
     INT,
@@ -28,7 +29,7 @@ from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.schedules.shared.rows import Phase, Rows, RowsBuilder, loads_of, merged
 from anygpu.kernels.schedules.shared.totals import accumulate, folded, new_totals
 from anygpu.kernels.section import Section
-from anygpu.kernels.work import Buffer, Element, Load, Reduction, Store, elements_of
+from anygpu.kernels.work import Buffer, Element, Load, Reduction, Store, elements_of, heavily_within
 
 _HELD_BYTES = 12 << 10  # more would leave room for few work-groups on a compute unit
 _EACH_LANE = 4  # elements of a row, until the row has a whole work-group
@@ -59,7 +60,7 @@ def schedule(work: Rows, title: str, profile: Profile) -> list[Section]:
 
 def _walk(work: Rows, phase: Phase, profile: Profile) -> _Walk:
     along, renamed = merged(phase)
-    if not along:
+    if not along or is_general(work.count * work.longest):  # packs change the order of sums
         return _Walk(along, renamed, 1)
     stores, roots = ((), phase.operands) if isinstance(phase, Reduction) else (phase.stores, ())
     count = work.count * work.longest
@@ -73,6 +74,15 @@ def _room(profile: Profile) -> int:
 
 def _lanes(work: Rows, width: int, profile: Profile) -> int:
     group, wave, longest = profile.group_size, profile.wave, hint(work.longest)
+    if is_general(work.longest):
+        elements = work.count * work.longest
+        if heavily_within(work.longest, 8, elements, False):
+            return 4
+        return (
+            min(max(wave, 32), group)
+            if heavily_within(work.longest, 2048, elements, True)
+            else group
+        )
     lanes = min(1 << ((longest - 1) // max(_EACH_LANE, width)).bit_length(), group)
     held = sum(hint(work.width(x)) * x.dtype.itemsize for x in work.temporaries)
     suits_a_wave = (

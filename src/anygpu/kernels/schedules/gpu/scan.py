@@ -20,7 +20,7 @@ from anygpu.kernels.schedules.shared.scan import (
     walk,
 )
 from anygpu.kernels.section import Section
-from anygpu.kernels.work import Buffer, Scan, load, roughly_within
+from anygpu.kernels.work import Buffer, Scan, heavily_within, load, roughly_within
 
 _TILES = 16  # in a part that a work-group scans
 
@@ -53,10 +53,13 @@ class _Pass:
 
 def schedule(work: Scan, title: str, profile: Profile) -> list[Section]:
     length, group = work.along.extent, profile.group_size
-    if not work.inner and not roughly_within(length, 32):
+    elements = lines_of(work) * length
+    if not work.inner and not heavily_within(length, 32, elements, False):
         chunk, write = _TILES * group, _by_rows
     else:
-        is_narrow = roughly_within(lines_of(work), 4 * group * profile.compute_units)
+        is_narrow = heavily_within(
+            lines_of(work), 4 * group * profile.compute_units, elements, True
+        )
         chunk, write = 64 if is_narrow else 1024, _by_columns
     if roughly_within(length, 2 * chunk):
         return [write(_Pass(work, Axis("part", 1), length), title, profile)]
@@ -86,7 +89,8 @@ def _by_columns(stage: _Pass, title: str, profile: Profile) -> Section:
 def _by_rows(stage: _Pass, title: str, profile: Profile) -> Section:
     """Several work-items go through a part tile by tile, and scan each tile in local memory."""
     kernel, work, group = Builder(), stage.work, profile.group_size
-    lanes = min(32, group) if roughly_within(stage.chunk, 512) else group
+    is_short = heavily_within(stage.chunk, 512, lines_of(work) * work.along.extent, True)
+    lanes = min(32, group) if is_short else group
     rows = lines_of(work) * stage.part.extent
     items = ceil_div(rows * lanes, group) * group
     running = kernel.array("running", register_type(work.target.dtype), group, "local")

@@ -8,13 +8,21 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anygpu.ir.dtypes import FLOAT16, HALVES, DType
-from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, greatest, hint
+from anygpu.ir.symbolic.expected import assumes, is_general, usual
+from anygpu.ir.symbolic.sizes import Axis, Size, ceil_div, greatest, hint, least
 from anygpu.kernels.language import UINT, Type, register_type
 from anygpu.kernels.language.matrix import STEP, Instruction, MatrixTile, Panel, instruction_for
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.gpu.packed import packs, packs_if_guarded
 from anygpu.kernels.schedules.shared.halves import common_half
-from anygpu.kernels.work import Contraction, Element, is_affine, roughly_within, runs_along
+from anygpu.kernels.work import (
+    Contraction,
+    Element,
+    favours_within,
+    is_affine,
+    roughly_within,
+    runs_along,
+)
 
 PADDING = 4  # shifts each line of a tile to other banks, and keeps vectors aligned
 DEEPEST = 32  # parts of k are multiples of this, so the order of a sum is the same at any depth
@@ -145,19 +153,31 @@ def part_length(k: Size, parts: Size) -> Size:
 def choose(work: Contraction, profile: Profile) -> tuple[Tiling, Size | None]:
     """The tiling, and the length of each part of k if that is split."""
     k, arithmetic = work.k.extent, Arithmetic.of(work, profile)
-    if all(isinstance(x.extent, int) for x in (work.batch, work.m, work.n, work.k)):
-        usual = tuple(_usual(work, arithmetic, profile))
-        tiling, parts = _cheapest(_sizes(work), usual, profile.compute_units)
+    if all(usual(x.extent) for x in (work.batch, work.m, work.n, work.k)):
+        tilings = tuple(_usual(work, arithmetic, profile))
+        tiling, parts = _cheapest(_sizes(work), tilings, profile.compute_units)
         return _deepened(tiling, work, profile), part_length(k, parts) if parts > 1 else None
     tiling, busy = _for_similar_sizes(work, arithmetic, profile), 2 * profile.compute_units
+    if is_general(work.volume):
+        # Two halves in a word are added to each other first, and slabs decide which two.
+        tiling = replace(tiling, depth=16) if tiling.pack > 1 and not tiling.matrix else tiling
+        return tiling, _general_part(work, busy)
     if roughly_within(k, 4 * _SHORTEST_PART) or not roughly_within(tiling.tiles(work), busy // 2):
         return tiling, None
     return tiling, part_length(k, ceil_div(busy, tiling.tiles(work)))
 
 
+def _general_part(work: Contraction, busy: int) -> Size | None:
+    """A formula of the sizes alone, so that one program serves them all, and in any tile."""
+    k = work.k.extent
+    tiles = work.batch.extent * ceil_div(work.m.extent, 64) * ceil_div(work.n.extent, 64)
+    parts = greatest(busy // tiles * least((k - 1) // (4 * _SHORTEST_PART), 1), 1)
+    return None if assumes(1 - parts) else part_length(k, parts)
+
+
 @functools.lru_cache(1024)
-def _cheapest(sizes: _Sizes, usual: tuple[Tiling, ...], units: int) -> tuple[Tiling, int]:
-    options = ((x, parts) for x in usual for parts in _splits(sizes, x, units))
+def _cheapest(sizes: _Sizes, tilings: tuple[Tiling, ...], units: int) -> tuple[Tiling, int]:
+    options = ((x, parts) for x in tilings for parts in _splits(sizes, x, units))
     return min(options, key=lambda x: _cost(sizes, x[0], x[1], units))
 
 
@@ -220,7 +240,7 @@ def _usual(work: Contraction, arithmetic: Arithmetic, profile: Profile) -> list[
 
 
 def _has_thirds(axis: Axis) -> bool:
-    return isinstance(axis.extent, int) and axis.extent % 12 == 0 and axis.extent < 512
+    return (extent := usual(axis.extent)) is not None and extent % 12 == 0 and extent < 512
 
 
 @functools.lru_cache(64)
@@ -252,16 +272,16 @@ def _for_similar_sizes(work: Contraction, arithmetic: Arithmetic, profile: Profi
     tiling, large = (
         _shaped(group // across, across, x, arithmetic) for x in (blocks[0], max(blocks))
     )
-    if roughly_within(work.n.extent, 16, slack=2):
+    if favours_within(work.n.extent, 16, slack=2):
         tiling = _shaped(group // 4, 4, (1, 1), arithmetic)
-    elif roughly_within(work.m.extent, 16, slack=2):
+    elif favours_within(work.m.extent, 16, slack=2):
         tiling = _shaped(4, group // 4, (1, 1), arithmetic)
     elif _has_thirds(work.n) and hint(work.n.extent) in (24, 48, 96) and group >= 64:
         across = hint(work.n.extent) // 4
         tiling = _shaped(3 * group // 4 // across, across, (1, 1), arithmetic)
-    elif len(blocks) > 1 and not roughly_within(work.m.extent, tiling.rows, slack=2):
-        fills = not roughly_within(large.tiles(work), 2 * profile.compute_units, slack=2)
-        is_wide = not roughly_within(work.n.extent, tiling.columns, slack=2)
+    elif len(blocks) > 1 and not favours_within(work.m.extent, tiling.rows, slack=2):
+        fills = not favours_within(large.tiles(work), 2 * profile.compute_units, slack=2)
+        is_wide = not favours_within(work.n.extent, tiling.columns, slack=2)
         tiling = large if fills and is_wide else replace(tiling, tall=2)
     return _fitted(tiling, profile)
 
@@ -270,7 +290,7 @@ def _rounded(size: Size) -> int:
     """A size that stands for all those near a symbolic one."""
     if isinstance(size, int):
         return size
-    return next((x for x in (32, 512) if roughly_within(size, x)), 8192)
+    return next((x for x in (32, 512) if favours_within(size, x)), 8192)
 
 
 class _Sizes(NamedTuple):

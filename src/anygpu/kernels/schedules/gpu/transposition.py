@@ -5,12 +5,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anygpu.ir.symbolic.sizes import Atom, Axis, Size, ceil_div, hint, least, product
+from anygpu.ir.symbolic.expected import expected
+from anygpu.ir.symbolic.sizes import Atom, Axis, Size, ceil_div, least, product
 from anygpu.kernels.language import Builder, all_of, index, register_type
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.section import Section
-from anygpu.kernels.work import Element, Map, effort, elements_of, roughly_within, runs_along
+from anygpu.kernels.work import Element, Map, effort, elements_of, favours_within, runs_along
 
 _SMALL = 1 << 15  # elements, which the cache holds
 _MOST_LOADS = 4
@@ -21,14 +22,14 @@ def schedule(
 ) -> Section | None:
     """`axes` are the merged ones. None if no load would gain."""
     side = 1 << (profile.group_size.bit_length() - 1) // 2
-    if profile.is_plain or len(axes) < 2 or hint(axes[-1].extent) < side:
+    if profile.is_plain or len(axes) < 2 or expected(axes[-1].extent) < side:
         return None
     loads = [x for x in elements_of(x.element for x in work.stores) if x.kind == "load"]
     jumping = [x for x in loads if not x.operands and runs_along(x, axes[-1], renamed) < 0]
-    for axis in (x for x in axes[:-1] if hint(x.extent) >= side):
+    for axis in (x for x in axes[:-1] if expected(x.extent) >= side):
         crossing = [x for x in jumping if runs_along(x, axis, renamed) > 0]
         if 0 < len(crossing) <= _MOST_LOADS:
-            if roughly_within(product(x.extent for x in axes), _SMALL):
+            if favours_within(product(x.extent for x in axes), _SMALL):
                 return None
             return _write(work, axes, axis, crossing, renamed, side, title)
     return None

@@ -70,6 +70,10 @@ class Stage:
         return product(axis.extent for axis in self.work.axes)
 
     @property
+    def elements(self) -> Size:
+        return self.outputs * self.length
+
+    @property
     def dtype(self) -> DType:
         return self.work.operand.dtype
 

@@ -171,6 +171,18 @@ PATCHES = (
             },
         },
     ),
+    SpeedPatch(  # before `next_batch`, which hands it the batches
+        "short_batch",
+        "keras.src.backend.tensorflow.trainer",
+        "short_batches.trace_once",
+        {
+            "keras.src.backend.tensorflow.trainer": (
+                "TensorFlowTrainer._make_function Trainer._make_function "
+                "TensorFlowTrainer._maybe_symbolic_build Trainer._maybe_symbolic_build "
+                "TFEpochIterator._get_iterator"
+            )
+        },
+    ),
     SpeedPatch(
         "next_batch",
         "keras.src.backend.tensorflow.trainer",
