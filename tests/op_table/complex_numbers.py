@@ -117,6 +117,7 @@ _ELEMENTARY = "Expm1 Log1p Sigmoid Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asi
 _FUNCTIONS = [
     *(row(op, np.append(Z, HARD)) for op in _ELEMENTARY.split()),
     row("Rsqrt", Z),
+    exact_row("ClipByValue", Z, COMPLEX(-1 - 0.5j), COMPLEX(0.5 + 1j)),
     row("Pow", EDGES, W / 2 + 1.5),
     *(row(op, EDGES, W[0]) for op in "SquaredDifference Xdivy Xlogy Xlog1py".split()),
     *(row(op, Z / 2, EDGES) for op in "RsqrtGrad TanhGrad SigmoidGrad".split()),

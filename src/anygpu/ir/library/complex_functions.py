@@ -60,7 +60,7 @@ def sqrt(z: Complex) -> Complex:
 
 def power(base: Complex, exponent: Complex) -> Complex:
     vanishes = base.is_zero() & (exponent.real > 0)
-    return exp(exponent * log(base)).zero_where(vanishes).one_where(exponent.is_zero())
+    return exp(exponent * log(base)).zero_where(vanishes)
 
 
 def sigmoid(z: Complex) -> Complex:

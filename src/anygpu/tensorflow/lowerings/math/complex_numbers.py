@@ -60,9 +60,9 @@ _MOVING = """AssignVariableOp BroadcastTo Concat ConcatV2 Const DeepCopy DepthTo
 
 # These act on each part alone.
 _LINEAR = """Add AddN AddV2 AssignAddVariableOp AssignSubVariableOp BiasAdd BiasAddGrad BiasAddV1
-    Cumsum InplaceAdd InplaceSub Mean MirrorPadGrad Neg ResourceScatterAdd ResourceScatterNdAdd
-    ResourceScatterNdSub ResourceScatterSub ScatterNd ScatterNdNonAliasingAdd Sub Sum
-    TensorScatterAdd TensorScatterSub UnsortedSegmentSum"""
+    ClipByValue Cumsum InplaceAdd InplaceSub Mean MirrorPadGrad Neg ResourceScatterAdd
+    ResourceScatterNdAdd ResourceScatterNdSub ResourceScatterSub ScatterNd ScatterNdNonAliasingAdd
+    Sub Sum TensorScatterAdd TensorScatterSub UnsortedSegmentSum"""
 
 
 def _mapped(x: Any, function: Callable[[Complex], Value]) -> Any:
