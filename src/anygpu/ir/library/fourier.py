@@ -24,7 +24,7 @@ _SMALL_FACTORS = 2**30 * 3**3 * 5**5 * 7**2
 
 def _is_round(length: Size) -> bool:
     """Lengths that people choose, such as 400, 512 or 44,100, are round. Few others are."""
-    return (length % 16) * (length % 50) + _SMALL_FACTORS % length == 0  # as one guard
+    return (length % 8) * (length % 50) + _SMALL_FACTORS % length == 0  # as one guard
 
 
 def _cosine(steps: Value, quarters: Value | int, length: Size, dtype: DType) -> Value:
