@@ -18,6 +18,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from rows import COLUMNS, ROWS
 
 HERE = Path(__file__).resolve().parent
@@ -29,6 +31,12 @@ class Start(NamedTuple):
     loss: float
 
 
+def _processor_seconds() -> float:
+    """With those of the children that build kernels."""
+    own = psutil.Process()
+    return sum(sum(x.cpu_times()[:4]) for x in (own, *own.children()))
+
+
 def _start_here(row: str) -> Start:
     import keras
 
@@ -37,11 +45,11 @@ def _start_here(row: str) -> Start:
 
     if plugin is None and os.environ["ANYGPU_VISIBLE_DEVICES"] != "-1":
         sys.exit("TensorFlow did not take the device; `anygpu doctor` says why")
-    began, used = time.perf_counter(), time.process_time()
+    began, used = time.perf_counter(), _processor_seconds()
     keras.utils.set_random_seed(0)
     workload = keras_models.MODELS[ROWS[row].model](ROWS[row].batch_size, False)
     loss, _ = map(workload.step, range(2))
-    return Start(time.perf_counter() - began, time.process_time() - used, loss)
+    return Start(time.perf_counter() - began, _processor_seconds() - used, loss)
 
 
 def _child(column: str, cache: str, script: str, *arguments: str) -> str:
