@@ -44,7 +44,7 @@ def wiring(program):
     ]
 
 
-class Unequal(scheduler._Form):
+class Unequal(scheduler.Form):
     def __init__(self, work):
         super().__init__(work)
         self.key = object()
@@ -59,7 +59,7 @@ def test_a_reused_schedule_is_what_a_new_one_would_be(target, symbolic, monkeypa
         return wiring(compile_graph(graph, TARGETS[target])), set(scope.guards)
 
     reused = compiled()
-    monkeypatch.setattr(scheduler, "_Form", Unequal)
+    monkeypatch.setattr(scheduler, "Form", Unequal)
     assert compiled() == reused
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from anygpu.ir.symbolic.sizes import Atom, Axis, Size, Symbol, fold, hint, leaves
+from anygpu.ir.symbolic.sizes import Atom, Axis, Flag, Size, Symbol, fold, hint, leaves
 from anygpu.kernels.kernel import Kernel
 from anygpu.kernels.section import Access, Binding, Section
 from anygpu.kernels.work import Buffer
@@ -92,7 +92,9 @@ def _value(position: Size, values: dict[str, Any]) -> Any:
 
     def leaf(atom: Atom) -> Any:
         return (
-            atom.example if isinstance(atom, Symbol) else values.get(getattr(atom, "name", ""), 0)
+            atom.example
+            if isinstance(atom, (Symbol, Flag))
+            else values.get(getattr(atom, "name", ""), 0)
         )
 
     return fold(position, leaf, _CALLS)

@@ -14,15 +14,16 @@ from anygpu.compiler.fusion.inline import Inliner, Memory
 from anygpu.compiler.fusion.row_groups import RowGroup, join_rows
 from anygpu.compiler.loops.gates import replayed_body
 from anygpu.compiler.loops.pairs import is_loop, pair_loops
-from anygpu.compiler.loops.specialized import specialized
+from anygpu.compiler.loops.specialized import recurrences_of, specialized
 from anygpu.compiler.passes.thin_products import expand_thin_products
 from anygpu.compiler.scheduler import Scheduler
 from anygpu.ir.attention import AttentionNode
-from anygpu.ir.graph import Op, ResultNode
+from anygpu.ir.graph import Node, Op, ResultNode
 from anygpu.ir.loops import LoopNode
 from anygpu.ir.origins import origins_of
 from anygpu.ir.symbolic.positions import axes, ravel
 from anygpu.kernels.kernel import ARGUMENT_BYTES, Launches, Repeat, argument_bytes
+from anygpu.kernels.schedules.shared.recurrence import Recurrence
 from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer, Map, Store, loops_of
 from anygpu.messages import tracked
@@ -39,20 +40,18 @@ def launches_of(fusion: Fusion, memory: Memory, scheduler: Scheduler) -> Launche
         sections[number] = _marked(_rows(group, fusion, memory, scheduler), origins_of(members))
     summing = column_sum_sections(fusion, joined, memory, scheduler)
     sections |= summing
-    for number in tracked(
-        "scheduling", sorted(fusion.order.before.keys() - joined.keys() - summing.keys())
-    ):
+    left = sorted(fusion.order.before.keys() - joined.keys() - summing.keys())
+    loops = {
+        k: (x, _results(x, stored)) for k in left if isinstance(x := fusion.groups[k][0], LoopNode)
+    }
+    recurrences = recurrences_of(loops, memory, scheduler.profile)
+    for number in tracked("scheduling", left):
         members = fusion.groups[number]
         head = members[0]
         if isinstance(head, LoopNode):
-            loop = head.loop
-            results = [
-                stored.get((head, k))
-                or Buffer(x.dtype, x.size * (1 if k < loop.carried else loop.trip_count))
-                for k, x in enumerate(loop.body.outputs)
-            ]
+            whole, (_, results) = recurrences.get(number), loops[number]
             wanted = [k for k in range(len(results)) if (head, k) in stored]
-            sections[number] = _loop(head, results, wanted, memory, scheduler)
+            sections[number] = _loop(head, whole, results, wanted, memory, scheduler)
         elif isinstance(head, AttentionNode):
             sections[number] = scheduler.sections(attention_work(head, stored, memory))
         else:
@@ -62,6 +61,15 @@ def launches_of(fusion: Fusion, memory: Memory, scheduler: Scheduler) -> Launche
     pair_loops(sections, fusion.order, scheduler.profile)
     _update_after_loops(sections, fusion)
     return chains(sections, fusion.order, scheduler.profile)
+
+
+def _results(node: LoopNode, stored: Mapping[tuple[Node, int], Buffer]) -> list[Buffer]:
+    loop = node.loop
+    return [
+        stored.get((node, k))
+        or Buffer(x.dtype, x.size * (1 if k < loop.carried else loop.trip_count))
+        for k, x in enumerate(loop.body.outputs)
+    ]
 
 
 def _update_after_loops(sections: Mapping[int, Sequence[Section | Repeat]], fusion: Fusion) -> None:
@@ -91,12 +99,13 @@ def _marked(
 
 def _loop(
     node: LoopNode,
+    whole: Recurrence | None,
     results: Sequence[Buffer],
     wanted: Collection[int],
     memory: Memory,
     scheduler: Scheduler,
 ) -> Sequence[Section | Repeat]:
-    if found := specialized(node, results, wanted, memory, scheduler):
+    if found := specialized(node, whole, results, wanted, memory, scheduler):
         return found
     loop = node.loop
     sections: list[Section | Repeat] = []

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import TypeAlias
 
 from anygpu.compiler.chains import runs_alone
+from anygpu.compiler.forms import Form
 from anygpu.compiler.fusion.generate import title_of
-from anygpu.ir.symbolic.sizes import Atom, Expr
 from anygpu.kernels.kernel import Kernel, assemble
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules import families
@@ -22,7 +18,7 @@ from anygpu.kernels.schedules.shared.attention import Pass
 from anygpu.kernels.schedules.shared.recurrence import Recurrence
 from anygpu.kernels.schedules.shared.rows import Rows
 from anygpu.kernels.section import Access, Section
-from anygpu.kernels.work import Buffer, Element, Work, elements_of, lookups_in
+from anygpu.kernels.work import Buffer, Work
 
 Announce: TypeAlias = Callable[[Kernel], None]
 _AnyWork: TypeAlias = Work | Rows | Pass | Recurrence
@@ -37,7 +33,7 @@ class Scheduler:
         self._known: dict[object, tuple[Sequence[Buffer], Sequence[Section]]] = {}
 
     def sections(self, work: _AnyWork) -> list[Section]:
-        form = _Form(work)
+        form = Form(work)
         if known := self._known.get(form.key):
             return _on_buffers(known[1], dict(zip(known[0], form.buffers, strict=True)))
         sections = self._schedule(work)
@@ -53,48 +49,6 @@ class Scheduler:
             return list(family.schedule(work, self.profile))
         title = work.title if isinstance(work, Pass) else title_of(work)
         return families.schedule(work, title, self.profile)
-
-
-class _Form:
-    """`key` holds all of some work, with numbers for its elements and its buffers."""
-
-    def __init__(self, work: _AnyWork) -> None:
-        self.buffers: dict[Buffer, int] = {}
-        self._elements: dict[Element, int] = {}
-        self._parts: list[object] = []
-        self.key = self._fields(work), tuple(self._parts)
-
-    def _fields(self, x: Any) -> tuple[object, ...]:
-        return type(x), *map(self._plain, vars(x).values())
-
-    def _plain(self, x: Any) -> object:
-        """Never a size itself, since comparing those records guards."""
-        if x is None or type(x) in (int, str, bool):
-            return x
-        if isinstance(x, tuple):
-            return tuple(map(self._plain, x))
-        if isinstance(x, Element):
-            return self._elements[x] if x in self._elements else self._number(x)
-        if isinstance(x, np.dtype):
-            return x.num
-        if isinstance(x, Expr):
-            return x.key if x.memo is not None else (x.key, self._plain(lookups_in(x)))
-        if isinstance(x, Buffer):
-            return self.buffers.setdefault(x, len(self.buffers)), self._fields(x)
-        if isinstance(x, Atom):
-            return type(x), x.key
-        if isinstance(x, np.generic):
-            return x.dtype.num, x.tobytes()
-        if isinstance(x, float):  # its bits tell the two zeros apart
-            return struct.pack("d", x)
-        assert dataclasses.is_dataclass(x), f"work cannot hold {x!r}"
-        return self._fields(x)
-
-    def _number(self, root: Element) -> int:
-        for element in elements_of([root], self._elements):
-            self._parts.append(self._fields(element))
-            self._elements[element] = len(self._elements)
-        return self._elements[root]
 
 
 def _on_buffers(sections: Sequence[Section], new: dict[Buffer, Buffer]) -> list[Section]:

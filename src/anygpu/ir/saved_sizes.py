@@ -9,7 +9,18 @@ import numpy as np
 
 from anygpu.ir import dtypes
 from anygpu.ir.graph import Invalid
-from anygpu.ir.symbolic.sizes import Atom, Axis, Call, Expr, Iteration, Scope, Size, Symbol, fold
+from anygpu.ir.symbolic.sizes import (
+    Atom,
+    Axis,
+    Call,
+    Expr,
+    Flag,
+    Iteration,
+    Scope,
+    Size,
+    Symbol,
+    fold,
+)
 
 TYPES = {dtype.name: dtype for dtype in dtypes.ALL}
 _CALLS = {"//": 2, "%": 2, "min": 2, "max": 2, "extent": 1}  # and their operands
@@ -42,6 +53,8 @@ class SizeWriter:
         if isinstance(atom, Axis):
             kind = "turn" if isinstance(atom, Iteration) else "axis"
             return [kind, atom.name, self.value(atom.extent)]
+        if isinstance(atom, Flag):
+            return ["flag", atom.number, atom.example]
         assert isinstance(atom, Call)
         return [atom.function, *map(self.value, atom.operands)]
 
@@ -66,6 +79,8 @@ class SizeReader:
             return self._scope.symbols[rest[0]]
         if kind in ("axis", "turn"):
             return (Axis if kind == "axis" else Iteration)(word(rest[0]), self.size(rest[1]))
+        if kind == "flag":
+            return Flag(whole(rest[0]), bool(rest[1]))
         if len(rest) != _CALLS[kind]:
             raise Invalid(f"{kind} has {len(rest)} operands")
         return Call(kind, *map(self.size, rest))

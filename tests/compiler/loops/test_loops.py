@@ -27,7 +27,7 @@ from anygpu.kernels.kernel import Repeat, kernels_in
 from anygpu.kernels.profile import PROFILES
 from anygpu.kernels.schedules.cpu import recurrence as recurrence_cpu
 from anygpu.kernels.schedules.gpu import recurrence as recurrence_gpu
-from anygpu.runtime.execution import standalone
+from anygpu.runtime.execution import records, standalone
 
 tanh = functools.partial(apply, "tanh")
 
@@ -517,3 +517,23 @@ def test_no_recurrence_spills(cell, units):
     kernels = compile_graph(graph, PROFILES["gfx803"]).kernels
     reports = [offline.report(x, "gfx803") for x in kernels if x.name.startswith("recurrence")]
     assert [x.spills for x in reports] == [0, 0]
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_two_directions_share_a_kernel_on_a_cpu(device_as, symbolic):
+    cpu, scope = device_as("cpu16"), Scope(sizes_change=True)
+    arrays = [*lstm_inputs(40, 20, 32), holes(40, 20)]
+    sizes = {n: scope.symbol(n) for n in (40, 20) if symbolic}
+    inputs = [
+        parameter(f"x{k}", [sizes.get(n, n) for n in x.shape], x.dtype)
+        for k, x in enumerate(arrays)
+    ]
+    last, stacks = both_ways(loop, *inputs)
+    graph = Graph(tuple(x.node for x in inputs), tuple(x.node for x in (*last, *stacks)))
+    assert_right(standalone.run(cpu, graph, arrays, scope), both_ways, arrays)
+    kernels = [x for x in compile_graph(graph, cpu.profile).kernels if "recurrence" in x.name]
+    assert len(kernels) == 2 and kernels[0].source == kernels[1].source
+
+    sizes = tuple(x.sizes for x in kernels)
+    loaded, _ = records.loads(records.dumps(sizes, scope, ()), ())
+    assert str(loaded) == str(sizes) and str(sizes[0]) != str(sizes[1])

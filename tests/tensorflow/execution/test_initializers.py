@@ -12,7 +12,7 @@ SCRIPT = """
     begin_together, handles = Builder.begin_together, Builder.handles
     Builder.begin_together = lambda self, x: begun.extend(x) or begin_together(self, x)
     Builder.handles = lambda self, x: asked.update(y.name for y in x) or handles(self, x)
-    layers = keras.layers.GRU(16), keras.layers.Dense(24)
+    layers = keras.layers.LSTM(16), keras.layers.Dense(24)
     keras.Sequential([keras.Input([5, 12]), *layers]).compile("sgd", "mse")
     print(len(asked), len(begun), sorted(asked ^ {x.name for x in begun}))
 """

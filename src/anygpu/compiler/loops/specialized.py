@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from anygpu.compiler.fusion.inline import Memory
 from anygpu.compiler.loops.cells import Cells, NotACell, cells_of
 from anygpu.compiler.loops.recurrence import recurrence_of
+from anygpu.compiler.loops.twins import as_twins
 from anygpu.compiler.scheduler import Scheduler
 from anygpu.ir.loops import LoopNode
 from anygpu.ir.origins import origins_of
@@ -29,8 +30,20 @@ from anygpu.kernels.section import Section
 from anygpu.kernels.work import Buffer
 
 
+def recurrences_of(
+    loops: Mapping[int, tuple[LoopNode, Sequence[Buffer]]], memory: Memory, profile: Profile
+) -> dict[int, Recurrence]:
+    """Of the loops that have that form. On a GPU, two directions share a launch instead."""
+    found = {}
+    for number, (node, results) in () if profile.is_plain else loops.items():
+        with contextlib.suppress(CrossRowDependence, TooLarge):
+            found[number] = recurrence_of(node, results, memory)
+    return found if profile.is_gpu else as_twins(found)
+
+
 def specialized(
     node: LoopNode,
+    whole: Recurrence | None,
     results: Sequence[Buffer],
     wanted: Collection[int],
     memory: Memory,
@@ -43,11 +56,11 @@ def specialized(
     with contextlib.suppress(NotACell):
         cells = cells_of(node, results, wanted, memory)
     with contextlib.suppress(CrossRowDependence, TooLarge):
-        whole = recurrence_of(node, results, memory)
-        if cells and _are_faster(cells, whole, profile):
+        if whole and cells and _are_faster(cells, whole, profile):
             with contextlib.suppress(TooLarge):
                 return _launches(cells, node, profile)
-        return scheduler.sections(whole)
+        if whole:
+            return scheduler.sections(whole)
     with contextlib.suppress(TooLarge):
         return _launches(cells, node, profile) if cells else None
     return None

@@ -120,6 +120,13 @@ class Symbol(Atom):
         self.key, self.example, self.scope, self.memo = name, example, scope, scope.memo
 
 
+class Flag(Atom):
+    """0 or 1, known when compiling. A kernel takes it as an argument, and so serves both."""
+
+    def __init__(self, number: int, is_set: bool) -> None:
+        self.key, self.number, self.example = f"flag{number}={is_set:d}", number, int(is_set)
+
+
 class Axis(Atom):
     """A position from 0 to `extent - 1`."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Sequence
 
-from anygpu.ir.symbolic.sizes import Atom, Call, Expr, Guard, Size
+from anygpu.ir.symbolic.sizes import Atom, Call, Expr, Flag, Guard, Size
 
 _CALLS: dict[str, Callable[..., int]] = {
     "//": operator.floordiv,
@@ -36,6 +36,8 @@ class Valuation:
         return total
 
     def _call(self, atom: Atom) -> int:
+        if isinstance(atom, Flag):
+            return atom.example
         if not isinstance(atom, Call):
             raise LookupError(f"{atom.key} has no value")
         value = self._values[atom.key] = _CALLS[atom.function](*map(self, atom.operands))

@@ -26,10 +26,10 @@ class Template:
     def __init__(
         self, sections: Sequence[Section], buffers: Sequence[Buffer], profile: Profile
     ) -> None:
-        self._kernel, self._buffers = side_by_side([[x] for x in sections], profile), buffers
+        self.kernel, self._buffers = side_by_side([[x] for x in sections], profile), buffers
 
     def launch(self, buffers: Sequence[Buffer], numbers: Sequence[int]) -> Kernel:
-        kernel, value = self._kernel, Valuation([number + 1 for number in numbers])
+        kernel, value = self.kernel, Valuation([number + 1 for number in numbers])
         chosen = dict(zip(self._buffers, buffers, strict=True))
         return replace(
             kernel,

@@ -14,8 +14,9 @@ import numpy as np
 from tensorflow.core.framework import node_def_pb2
 
 from anygpu.compiler.program import compile_graph
-from anygpu.ir.dtypes import FLOAT32, INT32, INT64, UINT64, Array
+from anygpu.ir.dtypes import FLOAT32, INT32, INT64, UINT32, UINT64, Array
 from anygpu.kernels.kernel import Kernel
+from anygpu.kernels.schedules import lists
 from anygpu.runtime import cache
 from anygpu.runtime.device import Device
 from anygpu.runtime.execution import program_cache
@@ -128,3 +129,5 @@ def begin_building(device: Device) -> None:
         cache.write(mark.file, b"")
         for calls in _builds():
             device.builder.begin_together(_kernels_of(device, calls))
+        # An LSTM's bias is a concatenation.
+        device.builder.begin_together([lists.copies(UINT32, device.profile, joins=True).kernel])

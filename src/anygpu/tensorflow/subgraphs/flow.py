@@ -19,6 +19,11 @@ class Flow:
         self.graph = graph
         self.operations = {node.name: Operation(node) for node in graph.node}
         self.inputs = {node.name: list(map(source_of, node.input)) for node in graph.node}
+        back = {name for name, x in self.operations.items() if x.op.endswith("NextIteration")}
+        self._sources = {
+            name: list({source: None for source, _ in inputs if source not in back})
+            for name, inputs in self.inputs.items()
+        }
         self.order = self._sorted()
         self.readers: dict[str, list[str]] = {name: [] for name in self.order}
         for name in self.order:
@@ -35,8 +40,7 @@ class Flow:
 
     def sources(self, name: str) -> list[str]:
         """The nodes that must run first, not counting a loop's back edge."""
-        names = dict.fromkeys(source for source, _ in self.inputs[name])
-        return [source for source in names if not self.op(source).endswith("NextIteration")]
+        return self._sources[name].copy()
 
     def origin(self, tensor: Tensor) -> Operation:
         """The node that made a tensor which control flow only passes on."""
