@@ -42,10 +42,12 @@ def _options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _timed(case: Callable[[], tuple[int, float]], options: argparse.Namespace) -> dict[str, Any]:
-    clock, samples, (_, result) = _CLOCKS[options.clock], [], case()
+def _timed(
+    case: Callable[[], tuple[int, float]], clock: Callable[[], float], seconds: float
+) -> Any:
+    samples, (_, result) = [], case()
     case()
-    end = time.monotonic() + options.seconds
+    end = time.monotonic() + seconds
     while len(samples) < 3 or time.monotonic() < end:
         start = clock()
         count, _ = case()
@@ -59,7 +61,10 @@ def _in_this_process(options: argparse.Namespace) -> Figures:
 
     if (plugin is None) != (options.column == "stock"):
         sys.exit("TensorFlow did not take the device; `anygpu doctor` says why")
-    return {name: _timed(getattr(eager_cases, name)(), options) for name in options.cases}
+    # A growing list must reach the same length in both columns.
+    seconds = {name: options.seconds * (name != "stack") for name in options.cases}
+    clock = _CLOCKS[options.clock]
+    return {name: _timed(getattr(eager_cases, name)(), clock, x) for name, x in seconds.items()}
 
 
 def _in_a_new_process(column: str) -> Figures:

@@ -52,8 +52,10 @@ def stack() -> Case:
     items = [tf.constant(_NUMBERS)]
 
     def run() -> tuple[int, float]:
-        items.append(items[-1] + 1)
-        return 1, float(tf.stack(items)[-1, -1])
+        for _ in range(50):
+            items.append(items[-1] + 1)
+            stacked = tf.stack(items)
+        return 50, float(stacked[-1, -1])
 
     return run
 
