@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+import weakref
+
 import keras
 import numpy as np
 import pytest
@@ -127,3 +130,17 @@ def test_an_earlier_read_keeps_its_value():
     read = tf.convert_to_tensor(variable)
     optimizers.SGD(1.0).apply([read], [variable])
     np.testing.assert_array_equal([read, variable], [START, 0 * START])
+
+
+def test_a_trace_serves_each_device_and_keeps_no_variable(plugin):
+    for ordinal in (1, 0):
+        with tf.device(f"GPU:{ordinal}"):
+            optimizer, variable = optimizers.SGD(1.0, 0.25), tf.Variable(START)
+            optimizer.build([variable])
+            before = plugin.devices[1 - ordinal].launches
+            optimizer.apply([tf.constant(START)], [variable])
+        assert plugin.devices[1 - ordinal].launches == before and not variable.numpy().any()
+        kept = weakref.ref(variable)
+        del optimizer, variable
+        gc.collect()
+        assert kept() is None

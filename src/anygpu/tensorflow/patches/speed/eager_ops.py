@@ -1,7 +1,6 @@
 """TensorFlow wraps each eager op in a function, and can also run its kernel directly.
 
-The function has a part for each device that holds an input, such as the CPU for an axis. It sends
-that input over again at each call, by way of other threads. A direct op keeps the copy.
+That saves an executor's work at each call, and optimizing a graph at the first.
 """
 
 from __future__ import annotations

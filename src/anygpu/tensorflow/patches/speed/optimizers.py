@@ -54,18 +54,18 @@ def trace_eager_updates(module: Any) -> Iterator[Replacement]:
         if not is_plain or not (settings := steady_settings(optimizer)):
             original(optimizer, grads, trainable_variables, learning_rate)
             return
-        kind, device = type(optimizer), context.context().device_name
+        kind, own = type(optimizer), context.context()  # a trace belongs to its context
         names = TRACED_OPTIMIZERS[kind.__module__].slots.split()
         lists = {x: found for x in names if (found := getattr(optimizer, x, None))}
         for gradient, given in zip(grads, trainable_variables, strict=False):
             variable, index = _held(given), optimizer._get_variable_index(given)
             variables = [variable, *(_held(x[index]) for x in lists.values())]
             count = _held(optimizer._iterations)
-            if not _is_plain_update(gradient, variables, count, device):
+            if not _is_plain_update(gradient, variables, count, own.device_name):
                 original(optimizer, [gradient], [given], learning_rate)
                 continue
             inputs = [gradient, rate, count, *variables]
-            key = kind, settings, *lists, type(rate), *[(x.dtype, *x.shape) for x in inputs]
+            key = own, kind, settings, *lists, type(rate), *[(x.dtype, *x.shape) for x in inputs]
             trace = traces.get(key, functools.partial(_trace, kind, settings, list(lists), inputs))
             tensors = [x if type(x) is EagerTensor else x.handle for x in inputs]
             trace._call_flat(tensors, trace.captured_inputs)

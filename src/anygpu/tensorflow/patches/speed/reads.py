@@ -1,4 +1,4 @@
-"""TensorFlow reads a tensor by way of two other threads. A small one is read by an op instead."""
+"""TensorFlow reads a tensor by way of two more threads. A small one is read by an op instead."""
 
 from __future__ import annotations
 
