@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from against_cpu import assert_as_on_the_cpu, noise
+from against_cpu import assert_as_on_the_cpu, noise, with_gradients
 from speed_patches import needs_speed_patches
 
 from anygpu.tensorflow.execution.rebuilds import History
@@ -108,3 +108,35 @@ def test_a_batch_that_outgrows_its_program_gets_one_more(again):
 
     assert_as_on_the_cpu("/GPU:0", work)
     assert again == ["an input changed from float32[4, 3] to float32[50, 3]"]
+
+
+@pytest.mark.parametrize("device", [pytest.param("/GPU:0", marks=pytest.mark.slow), "/GPU:1"])
+def test_attention_at_any_length_and_a_last_batch_of_one(again, device):
+    def attend(x, mask):
+        scores = tf.matmul(x, x, transpose_b=True) + tf.stop_gradient(mask)[:, None]
+        return tf.nn.softmax(scores) @ x
+
+    def work():
+        specs = [tf.TensorSpec([None, None, 8]), tf.TensorSpec([None, None])]
+        step = tf.function(with_gradients(attend), specs)
+        sizes = [(4, 20), (4, 70), (4, 2), (4, 9), (1, 33)]
+        return [step(noise(*x, 8), noise(*x)) for x in sizes]
+
+    assert_as_on_the_cpu(device, work)
+    assert again == []
+
+
+def test_the_summed_axes_of_a_broadcast_where_they_matter(plugin):
+    """They are read, or the sum drops its axes or is of another tensor."""
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 1]), tf.TensorSpec([None, 3])])
+    def sums(x, y):
+        (axes, _), (others, _) = (
+            tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(x + 1), s1=tf.shape(z)) for z in (y, y[:1])
+        )
+        wider = tf.reduce_sum(tf.concat([y, y], 0), others, keepdims=True)
+        return axes, tf.reduce_sum(y, axes), wider, tf.reduce_sum(x * y, axes, keepdims=True)
+
+    for rows in (3, 2, 1):
+        inputs = noise(rows, 1), noise(rows, 3)
+        assert_as_on_the_cpu("/GPU:0", lambda inputs=inputs: sums(*inputs))

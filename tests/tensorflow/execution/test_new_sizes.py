@@ -45,6 +45,15 @@ def test_an_encoder_builds_nothing_at_a_new_length(gpu, first):
     assert counters.programs == programs
 
 
+@pytest.mark.parametrize("method", ["nearest", pytest.param("bilinear", marks=pytest.mark.slow)])
+def test_images_of_any_size_are_resized_by_one_program(method):
+    programs = counters.programs
+    for sides in [(15, 9), (2, 3), (9, 28), (333, 46), (5, 2049)]:
+        image = noise(1, *sides, 3)
+        assert_as_on_the_cpu("/GPU:0", lambda x=image: tf.image.resize(x, [14, 41], method))
+    assert counters.programs == programs + 1
+
+
 def product(m, k, n, dtype=tf.float32, **options):
     a = noise(*((k, m) if options.get("transpose_a") else (m, k)))
     b = noise(*((n, k) if options.get("transpose_b") else (k, n)))

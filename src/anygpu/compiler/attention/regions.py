@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from anygpu.compiler.attention.softmax import Softmax, softmax_of
 from anygpu.ir.dtypes import FLOAT32
 from anygpu.ir.graph import Graph, Node, Op, ReduceNode, ViewNode, in_order
+from anygpu.ir.symbolic.expected import wanders
 from anygpu.ir.symbolic.positions import axes
 from anygpu.ir.symbolic.sizes import Shape, Size, hint, product, same, same_shape
 from anygpu.kernels.profile import Profile
@@ -174,11 +175,16 @@ def _stays_inside(node: Node, region: Region, uses: Uses) -> bool:
     )
 
 
+def _is_long(side: Size) -> bool:
+    """Padded lengths cross the limit all the time, and compiling again costs more than it saves."""
+    return side > 1 if wanders(side) and hint(side) >= _SHORTEST // 4 else side >= _SHORTEST
+
+
 def _check_sizes(region: Region, profile: Profile) -> None:
     """These record guards, so they come after all that needs none."""
     batch, queries, keys = region.grid
     sides: list[Size] = sorted([queries, keys], key=lambda x: not isinstance(x, int))
-    _require(all(side >= _SHORTEST for side in sides))
+    _require(all(map(_is_long, sides)))
     _require(product(region.softmax.scores.shape[region.softmax.total.rank :]) == keys)
     widths = []
     for node, turned in region.members.items():

@@ -31,6 +31,7 @@ from anygpu.tensorflow.lowerings.registry import (
     Lowering,
     Variable,
 )
+from anygpu.tensorflow.lowerings.summed_axes import SummedAxes
 
 _SHAPE_TYPES = (dtypes.INT32, dtypes.INT64, dtypes.BOOL)
 FOLDED_ELEMENTS = 64  # integer tensors up to this size are treated as shape arithmetic
@@ -100,6 +101,10 @@ def lower(
             return unpacked(x)
         return x
 
+    if operation.op == "Sum" and operation.attributes["keep_dims"]:
+        x, axes = inputs
+        if isinstance(x, Value) and isinstance(axes, SummedAxes):
+            inputs = x, axes.kept_in(x)
     flat = map(taken, inputs, input_kinds(operation), operation.input_types)
     arguments: list[Any] = [
         [next(flat) for _ in argument.types] if argument.is_list else next(flat)
@@ -120,6 +125,8 @@ def lower(
     results: list[Any] = (
         [returned] if isinstance(returned, Value | Complex) else list(returned or ())
     )
+    if operation.op == "BroadcastGradientArgs":  # looking at its results would list them
+        return results
     outputs = []
     for result, tf_type in zip(results, operation.output_types, strict=True):
         if tf_type == VARIANT:

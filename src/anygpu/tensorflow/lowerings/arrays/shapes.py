@@ -12,6 +12,7 @@ from anygpu.ir.symbolic.sizes import Size, ceil_div, product
 from anygpu.ir.value import Value, broadcast_shapes
 from anygpu.tensorflow.lowerings.arguments import of_rank, scalar, single, vector
 from anygpu.tensorflow.lowerings.registry import Shaped, Static, lowers, require
+from anygpu.tensorflow.lowerings.summed_axes import SummedAxes
 
 _STITCHED_ROWS = 1024  # the order of the rows is written into the kernel's source
 
@@ -164,11 +165,8 @@ def broadcast_args(a: Static, b: Static, *, T: DType) -> Value:
 @lowers("BroadcastGradientArgs")
 def broadcast_gradient_args(a: Static, b: Static, *, T: DType) -> list[Value]:
     shapes = vector(a), vector(b)
-    rank = len(_broadcast_of(*shapes))
-    if shapes[0] == shapes[1]:
-        return [literal([], T)] * 2
-    padded = [[1] * (rank - len(shape)) + shape for shape in shapes]
-    return [literal([k for k in range(rank) if shape[k] == 1], T) for shape in padded]
+    whole = _broadcast_of(*shapes)
+    return [SummedAxes(tuple(x), whole, T, lambda: shapes[0] != shapes[1]) for x in shapes]
 
 
 @lowers("ConcatOffset")

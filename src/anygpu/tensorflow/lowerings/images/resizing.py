@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from dataclasses import dataclass
 from functools import reduce
 
 from anygpu.ir.compose import full, iota, maximum, minimum, where, within
 from anygpu.ir.dtypes import FLOAT32, INT32, INT64
-from anygpu.ir.symbolic.sizes import Size, ceil_div, hint
+from anygpu.ir.symbolic.sizes import Size, ceil_div, hint, least
 from anygpu.ir.value import Value, apply
 from anygpu.tensorflow.lowerings.arguments import of_rank, vector
 from anygpu.tensorflow.lowerings.registry import Shaped, Static, lowers, require
 
 _MOST_UNROLLED = 8  # outputs that read one input; more become the axis of a reduction
 _DIGITS = 24  # of a float32
+_MOST_BITS = _DIGITS + 30
 
 
 def _quotient(a: Size, b: Size) -> Value:
     """`a / b` in float32. OpenCL may round a division either way, which would move a pixel."""
-    shift = _DIGITS - 1 - hint(a).bit_length() + hint(b).bit_length()
-    while a * 2**shift >= b * 2**_DIGITS:
-        shift -= 1
-    while a * 2**shift < b * 2 ** (_DIGITS - 1):
-        shift += 1
-    digits: Value = (full([], a, INT64) * 2 ** (shift + 1) + b) / (2 * b)
-    return digits.cast(FLOAT32) * math.ldexp(1, -shift)
+    below = (b * 2 ** (_DIGITS - 1) - 1) // a
+    # The least power of two above that, with which the quotient has all its digits.
+    power = full([], 1 + sum(least(below // 2**k, 1) * 2**k for k in range(_MOST_BITS)), INT64)
+    digits: Value = (power * a * 2 + b) / (2 * b)
+    return digits.cast(FLOAT32) * (2**_MOST_BITS / power).cast(FLOAT32) * 2.0**-_MOST_BITS
 
 
 @dataclass(frozen=True)
