@@ -69,6 +69,7 @@ class Builder:
             self._workers = min(_CORES, pool.MOST)
         self._threads = ThreadPoolExecutor(self._workers, "anygpu")
         self._lock = threading.Lock()
+        forks.wait_before_forks(self)
 
     def begin(self, kernel: Kernel) -> None:
         """Tells of a kernel that `handles` will be asked for. Its build may start at once."""

@@ -5,17 +5,23 @@ from __future__ import annotations
 import ctypes
 import os
 import weakref
+from typing import Protocol
 
 from anygpu.runtime.errors import DeviceError, explain
 from anygpu.runtime.native import ffi, lib
 
 
+class Worker(Protocol):
+    def wait(self) -> None: ...
+
+
 class Forks:
     def __init__(self) -> None:
         self._owners = weakref.WeakSet[object]()
+        self._workers = weakref.WeakKeyDictionary[Worker, None]()  # in the order of their coming
         self._driver_user: int | None = None  # the process that first opened a device
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._after_fork)
+            os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
 
     def is_child(self) -> bool:
         """Whether this process was forked from one that had opened a device."""
@@ -29,6 +35,14 @@ class Forks:
     def keep_in_children(self, owner: object) -> None:
         """For an object that holds OpenCL objects, whose release would call the driver."""
         self._owners.add(owner)
+
+    def wait_before_forks(self, worker: Worker) -> None:
+        """A child that is forked in the middle of a driver's build can hang when it exits."""
+        self._workers[worker] = None
+
+    def _before_fork(self) -> None:
+        for worker in [] if self.is_child() else list(self._workers):
+            worker.wait()
 
     def _after_fork(self) -> None:
         lib.ag_after_fork()

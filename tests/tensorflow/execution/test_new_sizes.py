@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -119,3 +121,26 @@ def test_an_op_runs_on_when_its_hot_program_fails_to_build(plugin, monkeypatch):
             np.testing.assert_array_equal(tf.negative(x), -x)
             plugin.preparer.background.wait()
     assert len(attempts) == hot._MOST_PROGRAMS
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_fork_and_the_exit_wait_for_a_hot_program(python):
+    script = """
+        import os, signal, sys, time
+        import tensorflow as tf
+        from anygpu.tensorflow.loading.startup import plugin
+
+        def heat(a, b):
+            while not plugin.preparer.background._is_busy.locked():
+                a @ b
+
+        heat(tf.ones((200, 300)), tf.ones((300, 1200)))
+        time.sleep(0.1)
+        if not (child := os.fork()):
+            signal.alarm(20)
+            sys.exit()
+        assert os.waitpid(child, 0)[1] == 0
+        heat(tf.ones((2000, 300)), tf.ones((300, 8)))
+    """
+    assert python(script, ANYGPU_CACHE_LIMIT=0, ANYGPU_LOG="builds").stderr.count("is hot") == 2

@@ -14,10 +14,12 @@ from dataclasses import dataclass, field
 from anygpu.caching import LruCache
 from anygpu.messages import say
 from anygpu.runtime.execution.binding import Executable, Sizes
+from anygpu.runtime.forks import forks
 from anygpu.settings import Log
 
 HOT = 1 << 34  # effort, for which a processor takes about as long as for a build
 _LEAST_EFFORT = 1 << 23  # that a call counts for
+_PER_BYTE = 16  # so a product whose partial sums would fill much memory is hot at once
 _LEASES = 8  # until sizes are hot
 _MOST_RANGES, _MOST_PROGRAMS, _MOST_LEASED = 64, 4, 1024  # the last two for each range
 
@@ -27,6 +29,7 @@ class Background:
 
     def __init__(self) -> None:
         self._is_busy = threading.Lock()
+        forks.wait_before_forks(self)
 
     def start(self, work: Callable[[], None]) -> bool:
         def run() -> None:
@@ -62,6 +65,12 @@ class _Range:
         return next(((x, sizes) for x in self.programs if (sizes := x.sizes(symbols))), None)
 
 
+def _effort(general: Executable, sizes: Sizes) -> int:
+    kernels = general.program.kernels
+    moved = sum(sizes(buffer.nbytes) for x in kernels for buffer in x.buffers)
+    return sum(sizes(x.effort) for x in kernels) + _PER_BYTE * moved
+
+
 class Favourites:
     """The programs that stand in for one general program."""
 
@@ -80,7 +89,7 @@ class Favourites:
             return *found, 0
         if own.attempts >= _MOST_PROGRAMS and not own.is_building:
             return general, sizes, 0
-        effort = max(sum(sizes(x.effort) for x in general.program.kernels), _LEAST_EFFORT)
+        effort = max(_effort(general, sizes), _LEAST_EFFORT)
         lease = max(HOT // _LEASES // effort, 1)
         own.heat += effort * (lease if is_replayed and symbols in own.leased else 1)
         if len(own.leased) == _MOST_LEASED:

@@ -21,7 +21,7 @@ class SummedAxes(Value):
         self._dtype, self._is_spread = dtype, is_spread
 
     @functools.cached_property
-    def node(self) -> Node:  # type: ignore[override]
+    def node(self) -> Node:
         sizes = self._own if self._is_spread() else ()
         return literal([k for k, size in enumerate(sizes) if size == 1], self._dtype).node
 

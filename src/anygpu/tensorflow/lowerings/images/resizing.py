@@ -24,7 +24,8 @@ def _quotient(a: Size, b: Size) -> Value:
     # The least power of two above that, with which the quotient has all its digits.
     power = full([], 1 + sum(least(below // 2**k, 1) * 2**k for k in range(_MOST_BITS)), INT64)
     digits: Value = (power * a * 2 + b) / (2 * b)
-    return digits.cast(FLOAT32) * (2**_MOST_BITS / power).cast(FLOAT32) * 2.0**-_MOST_BITS
+    inverse: Value = 2**_MOST_BITS / power
+    return digits.cast(FLOAT32) * inverse.cast(FLOAT32) * 2.0**-_MOST_BITS
 
 
 @dataclass(frozen=True)
