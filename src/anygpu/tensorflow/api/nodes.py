@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tensorflow.core.framework import types_pb2
+from tensorflow.core.framework import attr_value_pb2, types_pb2
 
 from anygpu.ir import dtypes
 from anygpu.ir.dtypes import DType
@@ -38,6 +38,14 @@ RESOURCE: int = types_pb2.DT_RESOURCE
 VARIANT: int = types_pb2.DT_VARIANT
 SHAPE_TYPES = (INT32, types_pb2.DT_INT64, BOOL)
 _REFERENCE = 100  # what TensorFlow adds to the number of a type for a reference to it
+
+
+def as_messages(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """For a node's `attr`. The protobuf of TensorFlow 2.18 takes no dictionaries there."""
+    return {
+        name: attr_value_pb2.AttrValue(**x) if isinstance(x, dict) else x
+        for name, x in attributes.items()
+    }
 
 
 @dataclass(frozen=True)

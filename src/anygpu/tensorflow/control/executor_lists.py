@@ -11,7 +11,7 @@ import functools
 
 from tensorflow.core.framework import node_def_pb2
 
-from anygpu.tensorflow.api.nodes import IR_TYPES
+from anygpu.tensorflow.api.nodes import IR_TYPES, as_messages
 from anygpu.tensorflow.control.raising import list_edges
 from anygpu.tensorflow.subgraphs import subgraph
 from anygpu.tensorflow.subgraphs.flow import Flow, components
@@ -51,4 +51,6 @@ def keep_on_the_device(flow: Flow) -> bool:
 def item_sum(tf_type: int) -> subgraph.Subgraph:
     """What the shim runs for each pair of items."""
     attributes = {"dtype": {"type": tf_type}}
-    return subgraph.of_node(node_def_pb2.NodeDef(op="AssignAddVariableOp", attr=attributes))
+    return subgraph.of_node(
+        node_def_pb2.NodeDef(op="AssignAddVariableOp", attr=as_messages(attributes))
+    )

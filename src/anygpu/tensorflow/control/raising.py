@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from anygpu.tensorflow.api.cluster_ops import FROM_PARTS, IF, PARTS, WHILE
-from anygpu.tensorflow.api.nodes import VARIANT, input_name, source_of
+from anygpu.tensorflow.api.nodes import VARIANT, as_messages, input_name, source_of
 from anygpu.tensorflow.control.branches import all_branches
 from anygpu.tensorflow.control.frames import Frame, innermost_frames
 from anygpu.tensorflow.control.nesting import Replacement, Unfit, replaced
@@ -116,7 +116,7 @@ def send_lists_in_parts(flow: Flow, clusters: Sequence[list[str]]) -> bool:
                 op=PARTS,
                 device=node.device,
                 input=[input_name(tensor)],
-                attr=attributes,
+                attr=as_messages(attributes),
             )
             home[tensor[0]].append(parts)
         if whole not in added:
@@ -125,7 +125,7 @@ def send_lists_in_parts(flow: Flow, clusters: Sequence[list[str]]) -> bool:
                 op=FROM_PARTS,
                 device=node.device,
                 input=[parts, f"{parts}:1"],
-                attr=attributes,
+                attr=as_messages(attributes),
             )
             home[reader].insert(0, whole)
         added |= {parts, whole}

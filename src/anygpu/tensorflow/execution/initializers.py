@@ -22,7 +22,7 @@ from anygpu.runtime.device import Device
 from anygpu.runtime.execution import program_cache
 from anygpu.runtime.execution.binding import Executable
 from anygpu.settings import Log, settings
-from anygpu.tensorflow.api.nodes import IR_TYPES
+from anygpu.tensorflow.api.nodes import IR_TYPES, as_messages
 from anygpu.tensorflow.execution.arguments import Argument
 from anygpu.tensorflow.execution.lowered import Lowered, Refusal
 from anygpu.tensorflow.execution.planner import Planner
@@ -100,7 +100,7 @@ def _kernels_of(device: Device, calls: Sequence[_Call]) -> list[Kernel]:
     preparer = _OnlyCompiling()
     for op, inputs, types in calls:
         attributes = {name: {"type": _TF_TYPES[dtype]} for name, dtype in types.items()}
-        graph = subgraph.of_node(node_def_pb2.NodeDef(op=op, attr=attributes))
+        graph = subgraph.of_node(node_def_pb2.NodeDef(op=op, attr=as_messages(attributes)))
         arguments = [
             Argument(_TF_TYPES[x.dtype], kind, x.shape, k, x.ctypes.data, x.nbytes)
             for k, (x, kind) in enumerate(zip(inputs, graph.input_kinds, strict=True))

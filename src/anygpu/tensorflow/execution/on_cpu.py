@@ -12,7 +12,7 @@ from anygpu.ir.dtypes import Array
 from anygpu.runtime.native import ffi
 from anygpu.tensorflow.api.capi import api
 from anygpu.tensorflow.api.cluster_ops import FROM_PARTS, IF, PARTS, WHILE
-from anygpu.tensorflow.api.nodes import INT32, IR_TYPES, Operation
+from anygpu.tensorflow.api.nodes import INT32, IR_TYPES, Operation, as_messages
 from anygpu.tensorflow.api.status import Code, StatusError
 from anygpu.tensorflow.execution import cpu
 from anygpu.tensorflow.lowerings.lists import list_ops
@@ -59,7 +59,9 @@ class Kernels(cpu.Kernels):
 
     def _list_op(self, op: str, tf_type: int, *inputs: Any) -> Any:
         types = {"element_dtype": {"type": tf_type}, "shape_type": {"type": INT32}}
-        return super().run(Operation(node_def_pb2.NodeDef(op=op, attr=types)), inputs)[0]
+        return super().run(Operation(node_def_pb2.NodeDef(op=op, attr=as_messages(types))), inputs)[
+            0
+        ]
 
     def _parts(self, items: Any, tf_type: int) -> list[Any]:
         count = cpu.array_of(self._list_op("TensorListLength", tf_type, items))

@@ -14,7 +14,14 @@ from typing import Any
 from tensorflow.core.framework import graph_pb2, node_def_pb2
 
 from anygpu.tensorflow.api import references
-from anygpu.tensorflow.api.nodes import IR_TYPES, RESOURCE, input_name, is_reference, source_of
+from anygpu.tensorflow.api.nodes import (
+    IR_TYPES,
+    RESOURCE,
+    as_messages,
+    input_name,
+    is_reference,
+    source_of,
+)
 from anygpu.tensorflow.subgraphs.flow import Flow
 from anygpu.tensorflow.subgraphs.placement import CLUSTER_OP
 from anygpu.tensorflow.subgraphs.subgraph import INPUTS
@@ -156,7 +163,9 @@ class ReferencesAsResources:
         self._graph.MergeFrom(kept)
 
     def _add(self, name: str, op: str, device: str, inputs: list[str], attributes: Any) -> None:
-        self._graph.node.add(name=name, op=op, device=device, input=inputs, attr=attributes)
+        self._graph.node.add(
+            name=name, op=op, device=device, input=inputs, attr=as_messages(attributes)
+        )
 
     def _read(self, name: str, variable: Any, waits: list[str]) -> str:
         inputs = [_handle(variable.name), *(f"^{x}" for x in waits)]

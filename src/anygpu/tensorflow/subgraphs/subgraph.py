@@ -10,7 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 from tensorflow.core.framework import graph_pb2, node_def_pb2
 
 from anygpu.runtime.native import lib
-from anygpu.tensorflow.api.nodes import COMPLEX128, HELD_TYPES, RESOURCE, Operation, source_of
+from anygpu.tensorflow.api.nodes import (
+    COMPLEX128,
+    HELD_TYPES,
+    RESOURCE,
+    Operation,
+    as_messages,
+    source_of,
+)
 from anygpu.tensorflow.lowerings import lower
 from anygpu.tensorflow.lowerings.registry import LOWERINGS
 from anygpu.tensorflow.subgraphs import placement
@@ -170,7 +177,10 @@ def encode(
         if operation.op == "OptionalGetValue":  # a hint that would tie a program to one size
             attributes["output_shapes"] = {"list": {"shape": [{"unknown_rank": True}]}}
         graph.node.add(
-            name=str(number), op=operation.op, input=map(local, operands), attr=attributes
+            name=str(number),
+            op=operation.op,
+            input=map(local, operands),
+            attr=as_messages(attributes),
         )
         numbers[operation.name] = number
     last = graph.node.add(name=RESULTS, input=map(local, results))
