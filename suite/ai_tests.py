@@ -1,0 +1,58 @@
+"""AI-Benchmark's tests, at batch size 1. Its runner, which uploads scores, is never called."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+from ai_benchmark import config, models, utils
+
+from catalog import Step
+
+_FROM_SOURCE = {"LSTM-Sentiment": models.LSTM_Sentiment, "Pixel-RNN": models.PixelRNN}
+
+
+def _seed_random_ops(graph: tf.Graph) -> tf.Graph:
+    """The saved graphs draw their weights with no seed."""
+    with graph.as_default():
+        saved = tf.train.export_meta_graph()
+    for number, node in enumerate(saved.graph_def.node):
+        if "seed2" in node.attr:
+            node.attr["seed"].i, node.attr["seed2"].i = 1, number
+    with tf.Graph().as_default() as seeded:
+        tf.train.import_meta_graph(saved)
+    return seeded
+
+
+def test(number: int) -> Step:
+    """A prediction, then a training step where the test has one."""
+    (case,) = (x for x in config.TestConstructor().getTests() if x.id == number)
+    os.chdir(Path(utils.__file__).parent)  # the translator's graph names its vocabulary from there
+    with tf.Graph().as_default() as graph:
+        tf.set_random_seed(1)
+        if case.use_src:
+            shape = [None, *case.training[0].input_dimensions]
+            result = _FROM_SOURCE[case.model](source := tf.placeholder(tf.float32, shape))
+        else:
+            source, result, _ = utils.getModelSrc(case, SimpleNamespace(tf_ver_2=True), None)
+            graph = _seed_random_ops(graph)
+    source, result = (graph.get_tensor_by_name(x.name) for x in (source, result))
+    session, sizes = tf.Session(graph=graph), (case.training or case.inference)[0]
+    feed, training = {source: utils.loadData(case.type, [1, *sizes.input_dimensions])}, []
+    with graph.as_default():
+        session.run([tf.global_variables_initializer(), tf.tables_initializer()])
+        if case.training:
+            target = tf.placeholder(tf.float32, [1, *sizes.output_dimensions])
+            feed[target] = utils.loadTargets(case.type, target.shape.as_list())
+            settings = (sizes.loss_function, sizes.optimizer, sizes.learning_rate)
+            training.append(utils.constructOptimizer(session, result, target, *settings, True))
+
+    def step() -> np.ndarray:
+        prediction = np.asarray(session.run(result, feed))
+        session.run(training, feed)
+        return prediction.astype(bytes) if prediction.dtype == object else prediction
+
+    return step
