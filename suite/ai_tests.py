@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,19 +17,26 @@ _FROM_SOURCE = {"LSTM-Sentiment": models.LSTM_Sentiment, "Pixel-RNN": models.Pix
 
 
 def _seed_random_ops(graph: tf.Graph) -> tf.Graph:
-    """The saved graphs draw their weights with no seed."""
+    """The saved graphs draw their weights with no seed. On the CPU, each run draws the same."""
     with graph.as_default():
         saved = tf.train.export_meta_graph()
     for number, node in enumerate(saved.graph_def.node):
         if "seed2" in node.attr:
             node.attr["seed"].i, node.attr["seed2"].i = 1, number
+            if node.op == "TruncatedNormal":
+                node.device = "/CPU:0"
+                node.attr.pop("_class", None)
     with tf.Graph().as_default() as seeded:
         tf.train.import_meta_graph(saved)
     return seeded
 
 
 def test(number: int) -> Step:
-    """A prediction, then a training step where the test has one."""
+    """A prediction, then a training step where the test has one.
+
+    The first prediction and gradient are compared. Adam's first step moves each weight by its
+    gradient's sign, so after it TensorFlow's own two CPU back ends are too far apart.
+    """
     (case,) = (x for x in config.TestConstructor().getTests() if x.id == number)
     os.chdir(Path(utils.__file__).parent)  # the translator's graph names its vocabulary from there
     with tf.Graph().as_default() as graph:
@@ -50,9 +58,15 @@ def test(number: int) -> Step:
             settings = (sizes.loss_function, sizes.optimizer, sizes.learning_rate)
             training.append(utils.constructOptimizer(session, result, target, *settings, True))
 
-    def step() -> np.ndarray:
+    moments = [x for x in graph.get_collection("variables") if x.op.name.endswith("/Adam")]
+    numbers = itertools.count()
+
+    def step() -> list[np.ndarray]:
         prediction = np.asarray(session.run(result, feed))
         session.run(training, feed)
-        return prediction.astype(bytes) if prediction.dtype == object else prediction
+        if next(numbers):
+            return []
+        gradients = [np.concatenate([x.ravel() for x in session.run(moments)])] if moments else []
+        return [prediction.astype(bytes) if prediction.dtype == object else prediction, *gradients]
 
     return step
