@@ -56,6 +56,17 @@ def test_images_of_any_size_are_resized_by_one_program(method):
     assert counters.programs == programs + 1
 
 
+def test_a_sort_serves_all_shorter_rows(gpu):
+    def largest(length):
+        return lambda: tf.math.top_k(noise(3, length).round(1), min(length, 100))
+
+    assert_as_on_the_cpu(gpu, largest(1100))
+    programs = counters.programs
+    for length in (1024, 256, 100, 31):
+        assert_as_on_the_cpu(gpu, largest(length))
+    assert counters.programs == programs
+
+
 def product(m, k, n, dtype=tf.float32, **options):
     a = noise(*((k, m) if options.get("transpose_a") else (m, k)))
     b = noise(*((n, k) if options.get("transpose_b") else (k, n)))

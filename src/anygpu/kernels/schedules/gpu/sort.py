@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from anygpu.ir.symbolic.sizes import Axis, Size, as_factor, ceil_div, least
+from anygpu.ir.symbolic.expected import is_general
+from anygpu.ir.symbolic.sizes import Axis, Size, as_factor, ceil_div, hint, least
 from anygpu.kernels.language import (
     INDEX,
     INT,
@@ -24,7 +25,7 @@ from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.gpu.search import first_not_before
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.section import Section
-from anygpu.kernels.work import Buffer, Sort, effort
+from anygpu.kernels.work import Buffer, Sort, effort, heavily_within
 
 _WAYS = 4  # runs that one merge joins
 
@@ -39,10 +40,12 @@ class _Listing:
 
 def schedule(work: Sort, title: str, profile: Profile) -> list[Section]:
     length, count = work.along.extent, work.row_count * work.along.extent
-    run = min(32, profile.group_size) if length <= 32 else profile.group_size
+    run = profile.group_size
+    if hint(length) <= 32 and (not is_general(length) or heavily_within(length, 32, count, False)):
+        run = min(32, run)
 
     def unless_done(run: int) -> _Listing | None:
-        if length <= run:
+        if hint(length) <= run and length <= run:  # a merge too many does no harm
             return None
         return _Listing(Buffer(work.key.dtype, count), Buffer(work.target.dtype, count))
 
