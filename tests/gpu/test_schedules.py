@@ -119,20 +119,7 @@ def limited(device, monkeypatch, setenv, tmp_path):
     setenv(ANYGPU_CACHE_DIR=tmp_path)
 
     def make(largest_group=1024, local_bytes=device.info.local_bytes):
-        class Kernel:
-            def __init__(self, real):
-                self.real = real
-
-            def get_work_group_info(self, what, handle):
-                is_group = what == 0x11B0  # CL_KERNEL_WORK_GROUP_SIZE
-                return largest_group if is_group else self.real.get_work_group_info(what, handle)
-
-        class Built(builds.Built):
-            def __init__(self, *arguments):
-                super().__init__(*arguments)
-                self.kernel = Kernel(self.kernel)
-
-        monkeypatch.setattr(builds, "Built", Built)
+        monkeypatch.setattr(builds.Built, "largest_group", lambda *_: largest_group)
         other = with_profile(device, GCN)
         info = replace(device.info, local_bytes=local_bytes)
         other.builder = builds.Builder(device.context, device.handle, info)
