@@ -58,8 +58,11 @@ def _set_up_the_plugin(_):
     from anygpu.tensorflow.loading.startup import plugin
 
     if plugin:
+        from anygpu.tensorflow.execution import hot
+
         plugin.profiles[1] = profile_for(plugin.infos[1], GPU_PROFILE)
         plugin.preparer.key = lambda *_: None  # tests watch the compiler, and change its limits
+        hot.HOT = 1 << 62  # or a test's counts would depend on the tests before it
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ WIDTH, HEADS = 32, 2
 @pytest.fixture(autouse=True)
 def no_op_has_run(plugin, monkeypatch):
     monkeypatch.setattr(plugin, "_op_planners", LruCache(512))
+    monkeypatch.setattr(hot, "HOT", 1 << 34)
     tf.random.set_seed(0)  # which makes TensorFlow forget its kernels
     yield
     plugin.preparer.background.wait()
@@ -120,6 +121,16 @@ def test_hot_sizes_get_a_program_with_the_same_bits(plugin, gpu, monkeypatch, fi
             later()
     assert (counters.programs, counters.plans) == (programs + 1, plans)
     assert running() is not general
+
+
+def test_a_kernel_that_is_made_again_has_used_no_lease(plugin):
+    tf.negative(noise(3, 5))
+    programs = counters.programs
+    for _ in range(20):
+        tf.random.set_seed(0)
+        tf.negative(noise(3, 5))
+    plugin.preparer.background.wait()
+    assert counters.programs == programs
 
 
 def test_an_op_runs_on_when_its_hot_program_fails_to_build(plugin, monkeypatch):

@@ -182,7 +182,7 @@ def run(
         own = _Call(ordinal, context, tensors, hand_over)
 
         def count(planner: Planner, given: Sequence[Argument]) -> tuple[Array, list[Argument]]:
-            plan = planner.plan(device, given, graph, is_replayed=False)
+            plan = planner.plan(device, given, graph)
             counts = np.empty(plan.outputs[0].shape, np.int64)
             with tensors.pop_all():  # what the last round kept goes after this one
                 numbered = enumerate(plan.outputs[1:], first + 1)
@@ -195,7 +195,7 @@ def run(
             advancer = planner_of(_as(_Advancing, graph, host_results=1, input_kinds=kinds))
             counts, kept = count(advancer, [*arguments, _keyed(counts[0], first), *kept])
         calls = [[*arguments, _keyed(row, first), *kept] for row in counts]
-        plans = [filler.plan(device, given, graph, is_replayed=False) for given in calls]
+        plans = [filler.plan(device, given, graph) for given in calls]
         outputs, written = enumerate(types), []
         for plan, given in zip(plans, calls, strict=True):
             results = [(own.output(*next(outputs), x), tuple(x.shape)) for x in plan.outputs]

@@ -1,7 +1,7 @@
 """Faster programs for the sizes at which a single op proves hot. They give the same bits.
 
-The shim replays a plan without Python, so each plan has a lease. Whoever is asked for the same
-sizes again knows that it has been used up.
+The shim replays a plan without Python, so each plan has a lease. When a kernel asks for the same
+sizes again, that has been used up.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ class _Range:
     heat: int = 0
     attempts: int = 0
     is_building: bool = False
-    leased: set[tuple[int, ...]] = field(default_factory=set)
+    leased: set[tuple[int, tuple[int, ...]]] = field(default_factory=set)
     programs: list[Executable] = field(default_factory=list)
 
     def match(self, symbols: Sequence[int]) -> tuple[Executable, Sizes] | None:
@@ -81,7 +81,7 @@ class Favourites:
         self._ranges = LruCache[object, _Range](_MOST_RANGES)
 
     def choose(
-        self, general: Executable, sizes: Sizes, symbols: tuple[int, ...], is_replayed: bool
+        self, general: Executable, sizes: Sizes, symbols: tuple[int, ...], kernel: int | None
     ) -> tuple[Executable, Sizes, int]:
         """The program to run with its sizes, and the lease."""
         own = self._ranges.get(tuple(x.bit_length() // 2 for x in symbols), _Range)
@@ -91,10 +91,11 @@ class Favourites:
             return general, sizes, 0
         effort = max(_effort(general, sizes), _LEAST_EFFORT)
         lease = max(HOT // _LEASES // effort, 1)
-        own.heat += effort * (lease if is_replayed and symbols in own.leased else 1)
+        own.heat += effort * (lease if (kernel, symbols) in own.leased else 1)
         if len(own.leased) == _MOST_LEASED:
             own.leased.clear()
-        own.leased.add(symbols)
+        if kernel is not None:
+            own.leased.add((kernel, symbols))
         if own.heat >= HOT and not own.is_building:
             own.is_building = True
             if effort >= HOT:  # this call alone repays the wait

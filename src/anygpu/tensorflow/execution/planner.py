@@ -84,9 +84,13 @@ class Planner:
         self._lock = threading.Lock()
 
     def plan(
-        self, device: Device, arguments: Sequence[Argument], own: Subgraph, is_replayed: bool = True
+        self,
+        device: Device,
+        arguments: Sequence[Argument],
+        own: Subgraph,
+        kernel: int | None = None,
     ) -> Plan:
-        """`own` is the caller's subgraph. The shim keeps a plan that `is_replayed`."""
+        """`own` is the caller's subgraph, and `kernel` its number if the shim keeps the plan."""
         constants = own.constants
         self._check(device, arguments)
         first = self.subgraph.operations[0]
@@ -119,7 +123,7 @@ class Planner:
             family = self._families.get(self._key(kind, arguments), _Family)
             for variant in family.variants:
                 if found := variant.match(integers):
-                    plan = self._bind(variant, *found, is_replayed)
+                    plan = self._bind(variant, *found, kernel)
                     return plan if self.subgraph.is_cluster else _waiting_once(plan)
             if family.first is None:
                 family.first = integers
@@ -158,7 +162,7 @@ class Planner:
                 self._families.put(self._key(kind, arguments), family)
             found = variant.match(integers)
             assert found is not None, "a program's guards hold for its own example"
-            return _waiting_once(self._bind(variant, *found, is_replayed))
+            return _waiting_once(self._bind(variant, *found, kernel))
 
     def _favour(
         self, device: Device, request: Request, kind: object, symbols: tuple[int, ...]
@@ -199,13 +203,11 @@ class Planner:
         return _Variant(lowered.interface, executable, lambda: sites, False)
 
     def _bind(
-        self, variant: _Variant, symbols: tuple[int, ...], sizes: Sizes, is_replayed: bool
+        self, variant: _Variant, symbols: tuple[int, ...], sizes: Sizes, kernel: int | None
     ) -> Plan:
         executable, lease = variant.executable, 0
         if variant.favourites:
-            executable, sizes, lease = variant.favourites.choose(
-                executable, sizes, symbols, is_replayed
-            )
+            executable, sizes, lease = variant.favourites.choose(executable, sizes, symbols, kernel)
         interface, first_result = variant.interface, len(self.subgraph.input_kinds) + 1
         blocks, commands = executable.bind(sizes, first_result + len(interface.results))
         outputs = [

@@ -183,7 +183,7 @@ class Plugin:
                 with collector.paused(), interrupts.allowed():
                     if initializers.are_coming(kernel.graph, arguments):
                         initializers.begin_building(device)
-                    plan = kernel.planner.plan(device, arguments, kernel.graph)
+                    plan = kernel.planner.plan(device, arguments, kernel.graph, number)
             except Refusal as refusal:
                 kernel.last_refusal = Refusal(refusal.op, refusal.reason)  # without the traceback
                 return ffi.NULL
