@@ -27,7 +27,7 @@ from anygpu.runtime.kernel_objects import Built
 from anygpu.settings import Log, settings
 
 _LEAST_PER_BUILD, _MOST_PER_BUILD = 3, 10  # kernels; each build has a fixed cost
-_LEAST_EARLY = 12_000  # characters of a build that starts before all kernels are known
+_LEAST_LENGTH = 12_000  # characters that are worth a build, however few kernels they are
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _RECENT_KERNELS = 512  # kept after the programs that used them are gone
 _LOG_CHARACTERS = 600
@@ -77,7 +77,7 @@ class Builder:
         with self._lock:
             self._waiting |= {x.name: x for x in self._missing([kernel], {})}
             batch = list(self._waiting.values())[:_MOST_PER_BUILD]
-            is_worth_it = len(batch) == _MOST_PER_BUILD or _length(batch) >= _LEAST_EARLY
+            is_worth_it = len(batch) == _MOST_PER_BUILD or _length(batch) >= _LEAST_LENGTH
             if is_worth_it and sum(not x.done() for x in self._begun) < self._workers:
                 self._start(batch)
 
@@ -250,7 +250,8 @@ def _length(kernels: Iterable[Kernel]) -> int:
 
 def _batches(kernels: Sequence[Kernel], workers: int) -> list[list[Kernel]]:
     """Of about one length, so that the workers end together."""
-    workers = min(-(-len(kernels) // _LEAST_PER_BUILD), workers)
+    worthwhile = max(-(-len(kernels) // _LEAST_PER_BUILD), _length(kernels) // _LEAST_LENGTH)
+    workers = min(worthwhile, len(kernels), workers)
     batches: list[list[Kernel]] = [
         [] for _ in range(max(workers, -(-len(kernels) // _MOST_PER_BUILD)))
     ]
