@@ -66,7 +66,7 @@ def kernels(device):
 @pytest.fixture
 def builder(device, folder, monkeypatch):
     """It starts each build that it is told of."""
-    monkeypatch.setattr(builds, "_LEAST_EARLY", 1)
+    monkeypatch.setattr(builds, "_LEAST_LENGTH", 1)
     return Device(device.info, device.profile).builder
 
 
