@@ -191,7 +191,8 @@ class Emitter:
     def _position(self, offset: Size, width: int) -> Value:
         """In 64 bits: unlike an offset, the value of a position is not bounded by a buffer."""
         self.kernel.reach(offset)
-        in_lanes, axes = self._in_lanes(offset), dict[Axis, Value]()
+        in_lanes = self._in_lanes(offset) if width > 1 else self._lookups(offset)
+        axes: dict[Axis, Value] = {}
         for axis in leaves(offset):
             if isinstance(axis, Axis):
                 own = in_lanes[axis] if axis in in_lanes else index(axis.expr())
