@@ -80,3 +80,17 @@ def test_a_variable_is_updated_by_its_own_rows(device_as, profile):
     graph = graph_of(lambda x: x - x.sum(1, keepdims=True), [x])
     updating = Graph(graph.parameters, (), {0: graph.outputs[0]})
     assert_same(standalone.run(device_as(profile), updating, [x]), [x - x.sum(1, keepdims=True)])
+
+
+@pytest.mark.parametrize("negated", [lambda x: apply("negate", x), lambda x: x * -1.0])
+def test_a_negated_total_outlives_the_next_reduction(device_as, negated):
+    def function(x):
+        shift = negated(x.max(-1, keepdims=True))
+        largest = (x * x - x.max(-1, keepdims=True)).max(-1, keepdims=True)
+        return [shift, largest, x + shift * largest]
+
+    x = whole(2176, 64) + whole(2176, 1)
+    shift = -x.max(-1, keepdims=True)
+    largest = (x * x + shift).max(-1, keepdims=True)
+    actual = computed(device_as("gfx803"), function, x)
+    assert_same(actual, [shift, largest, x + shift * largest])

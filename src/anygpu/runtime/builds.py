@@ -52,6 +52,7 @@ class Builder:
         options += [*["-cl-denorms-are-zero"] * flushes, "-w"]
         options += ["-cl-fp32-correctly-rounded-divide-sqrt"] * info.rounds_division
         options += ["-DMESA"] * info.is_mesa
+        options += ["-DINTEL_CPU"] * (not info.is_gpu and info.platform.startswith("Intel"))
         self._local_bytes = info.local_bytes
         self._options = " ".join(options).encode()
         self._folder = cache.digest(

@@ -36,6 +36,12 @@ PRELUDE = """\
 #define convert_long4(x) (convert_long4(x) + (long)(get_work_dim() - 1))
 #define convert_long8(x) (convert_long8(x) + (long)(get_work_dim() - 1))
 #endif
+#ifdef INTEL_CPU
+// Past a barrier, its compiler takes a negated float to be the same in all work-items of a group.
+#define NEGATED_AMID_BARRIERS(x) ((x) * (1 - 2 * (int)get_work_dim()))
+#else
+#define NEGATED_AMID_BARRIERS -
+#endif
 #ifdef POCL_DEVICE_ADDRESS_BITS
 // In a shared launch, PoCL 3.1 miscompiles a branch with barriers unless all paths meet at one.
 // A work-group that has run its section goes on with a number that no later section has.

@@ -70,6 +70,8 @@ def _number(number: float, type_: Type) -> str:
     name = type_.scalar
     if type_.is_float:
         if math.isfinite(real := float(number)):
+            if real == -1:  # compilers turn a product with it into a negation
+                return f"NEGATED({_number(1, type_)})"
             if name == "double":
                 return repr(real)
             return f"{real}f" if abs(real) in (0, 1) else f"{FLOAT32.type(real)!s}f"
@@ -228,6 +230,8 @@ class Printer:
             case "select":
                 condition, chosen, otherwise = (text(x, _LOGICAL) for x in operands)
                 result, level = f"{condition} ? {chosen} : {otherwise}", _ANY
+            case "-" if len(operands) == 1 and type_.is_float:
+                return f"NEGATED({text(first)})", _PREFIX
             case symbol if len(operands) == 1:
                 result, level = f"{symbol}{text(first, _PRIMARY)}", _PREFIX
             case symbol:
@@ -375,6 +379,7 @@ def kernel_text(
     signature, body = ",\n    ".join(parameters), "".join(f"  {x}\n" for x in lines)
     return (
         f"\n#undef index\n#define index {index.scalar}\n"
+        f"#undef NEGATED\n#define NEGATED {'NEGATED_AMID_BARRIERS' if profile.is_gpu else '-'}\n"
         f"__kernel __attribute__(({attributes})){waves}\nvoid ",
         f"(\n    {signature}) {{\n{body}}}\n",
     )
