@@ -51,12 +51,12 @@ def test(number: int) -> Step:
     session, sizes = tf.Session(graph=graph), (case.training or case.inference)[0]
     feed, training = {source: utils.loadData(case.type, [1, *sizes.input_dimensions])}, []
     with graph.as_default():
-        session.run([tf.global_variables_initializer(), tf.tables_initializer()])
         if case.training:
             target = tf.placeholder(tf.float32, [1, *sizes.output_dimensions])
             feed[target] = utils.loadTargets(case.type, target.shape.as_list())
             settings = (sizes.loss_function, sizes.optimizer, sizes.learning_rate)
             training.append(utils.constructOptimizer(session, result, target, *settings, True))
+        session.run([tf.global_variables_initializer(), tf.tables_initializer()])
 
     moments = [x for x in graph.get_collection("variables") if x.op.name.endswith("/Adam")]
     numbers = itertools.count()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras_hub import models
 
 from catalog import Step
@@ -50,5 +51,11 @@ def detector() -> Step:
         pre_logits_num_conv_layers=1,
         classification_head_prior_probability=0.5,  # or no box would be confident enough
     )
-    images = np.random.default_rng(0).normal(0, 100, (2, 256, 256, 3)).astype("float32")
-    return lambda: model.predict(images, verbose=0)
+    rng = np.random.default_rng(0)
+    images = rng.normal(0, 0.1, (2, 256, 256, 3)).astype("float32")
+    # In a `tf.function`, stock TensorFlow keeps other boxes than it does eagerly.
+    network, decode = tf.function(model), model.decode_predictions
+    # Rounding can reorder the seeded network's own scores, so suppression gets seeded ones.
+    raw = {k: rng.normal(0, 0.5, x.shape).astype("float32") for k, x in network(images).items()}
+    raw = tf.nest.map_structure(tf.constant, raw)
+    return lambda: tf.nest.map_structure(np.asarray, [network(images), decode(raw, images)])
