@@ -20,7 +20,7 @@ _MOST_BYTES = 256 << 10  # of a batch; a larger one is worth gathering on a data
 _direct_functions = weakref.WeakSet[Any]()  # they take any iterator, not only a dataset's
 
 
-def _trainer_of(module: Any) -> Any:
+def trainer_of(module: Any) -> Any:
     return getattr(module, "TensorFlowTrainer", None) or module.Trainer  # renamed
 
 
@@ -29,7 +29,7 @@ def take_batches_directly(module: Any) -> Iterator[Replacement]:
 
     Its step function also accepts a list of batches, and then runs only the step.
     """
-    original = _trainer_of(module)._make_function
+    original = trainer_of(module)._make_function
 
     @functools.wraps(original)
     def make(model: Any, step: Any) -> Any:
@@ -42,12 +42,12 @@ def take_batches_directly(module: Any) -> Iterator[Replacement]:
         _direct_functions.add(function)
         return function
 
-    yield replacing(_trainer_of(module), "_make_function", make)
+    yield replacing(trainer_of(module), "_make_function", make)
 
 
 def slice_arrays_directly(module: Any) -> Iterator[Replacement]:
     """For NumPy's arrays, each `fit`, `evaluate` and `predict` traces and starts a dataset."""
-    epochs, build = module.TFEpochIterator, _trainer_of(module)._maybe_symbolic_build
+    epochs, build = module.TFEpochIterator, trainer_of(module)._maybe_symbolic_build
 
     def start(self: Any, distribute_strategy: Any = None, *arguments: Any, **named: Any) -> None:
         module.EpochIterator.__init__(self, *arguments, **named)
@@ -70,7 +70,7 @@ def slice_arrays_directly(module: Any) -> Iterator[Replacement]:
         return build(model, iterator, data_batch)
 
     yield replacing(epochs, "__init__", start)
-    yield replacing(_trainer_of(module), "_maybe_symbolic_build", note_the_model)
+    yield replacing(trainer_of(module), "_maybe_symbolic_build", note_the_model)
 
 
 def _leaves(inputs: Any) -> Iterator[Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from anygpu.tensorflow.patches.speed.batches import trainer_of
 from anygpu.tensorflow.patches.targets import Replacement, replacing
 
 
@@ -62,7 +63,7 @@ def _is_traced_for(spec: Any, run: Any) -> bool:
 
 
 def trace_once(module: Any) -> Iterator[Replacement]:
-    trainer = getattr(module, "TensorFlowTrainer", None) or module.Trainer  # renamed
+    trainer = trainer_of(module)
     make_function, build = trainer._make_function, trainer._maybe_symbolic_build
     upcoming = weakref.WeakSet[Any]()  # the models whose next step begins such an epoch
 
