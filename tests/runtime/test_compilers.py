@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import select
+import signal
+import subprocess
 import sys
 
 import pytest
@@ -85,3 +89,40 @@ def test_a_refusal_has_the_drivers_words(fresh):
     fresh.builder.begin_together([bad])
     with pytest.raises(BuildError, match="no_such_type"):
         fresh.builder.handles([bad])
+
+
+# Its build writes the builder's id to a pipe, which then stays open for as long as that lives.
+ENDLESS_DRIVER = """
+#include <fcntl.h>
+#include <stdio.h>
+#include <unistd.h>
+void clGetPlatformIDs(void) {}
+void clGetDeviceIDs(void) {}
+void clCreateContext(void) {}
+void clCreateProgramWithSource(void) {}
+void clBuildProgram(void) {
+  dprintf(open("pipe", O_WRONLY), "%d", getpid());
+  for (;;) pause();
+}
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has such children")
+def test_a_child_ends_with_its_parent_in_the_middle_of_a_build(tmp_path):
+    command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "driver.so"]
+    subprocess.run(command, input=ENDLESS_DRIVER, text=True, check=True)
+    os.mkfifo(tmp_path / "pipe")
+    pipe = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+
+    def read():
+        return os.read(pipe, 99) if select.select([pipe], [], [], 120)[0] else None
+
+    script = f"import {pool.__name__} as pool; pool.Compilers('./driver.so', '').binary('x', True)"
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path) as parent:
+        builder = read()
+        parent.kill()
+    assert builder
+    if not (has_ended := read() == b""):
+        os.kill(int(builder), signal.SIGKILL)
+    os.close(pipe)
+    assert has_ended

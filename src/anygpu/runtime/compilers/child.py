@@ -1,5 +1,5 @@
-"""A script that reads sources and answers with binaries. Its arguments are the driver's library and
-the options. It imports little, so it starts in less time than a build takes."""
+"""A script that reads sources and answers with binaries. Its arguments are its parent's id, the
+driver's library and the options. It imports little, so it starts sooner than a build ends."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ import ctypes
 import os
 import select
 import sys
+import threading
+import time
 from ctypes import byref, c_char_p, c_size_t, c_uint64, c_void_p
 
 LENGTH_BYTES = 8  # in front of each message
 _IDLE_SECONDS = 20  # after which it ends, and so gives its memory back
+_WATCH_SECONDS = 0.2
 _CPU, _BINARY_SIZES, _BINARIES = 2, 0x1165, 0x1166
 
 
@@ -44,6 +47,14 @@ class _Driver:
         return b"" if failed else binary.raw
 
 
+def _end_with(parent: int) -> None:
+    """Even during a build. Linux's own signal would come when the parent's *thread* ends, and the
+    socket stays open in the parent's forks."""
+    while os.getppid() == parent:
+        time.sleep(_WATCH_SECONDS)
+    os._exit(0)
+
+
 def _serve(library: str, options: str) -> None:
     """Standard input is a socket, which takes the answers too: drivers print to standard output."""
     driver = _Driver(library)
@@ -57,6 +68,7 @@ def _serve(library: str, options: str) -> None:
 
 if __name__ == "__main__":
     try:
-        _serve(*sys.argv[1:])
+        threading.Thread(target=_end_with, args=[int(sys.argv[1])]).start()
+        _serve(*sys.argv[2:])
     finally:
         os._exit(0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -22,13 +23,13 @@ def are_needed(info: DeviceInfo) -> bool:
 
 class _Child:
     def __init__(self, library: str, options: str) -> None:
-        """It ends when its socket is closed, or soon after its last request."""
+        """It ends with this process, when its socket is closed, or soon after its last request."""
         self.socket, theirs = socket.socketpair()
         for end in (self.socket, theirs):
             end.setblocking(True)  # whatever default a script has set
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-I", "-S", child.__file__, library, options],
+                [sys.executable, "-I", "-S", child.__file__, str(os.getpid()), library, options],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
