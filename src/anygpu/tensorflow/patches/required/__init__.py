@@ -26,6 +26,8 @@ _CONTEXT = "tensorflow.python.eager.context"
 _KERAS_UTILS = "keras.src.utils.python_utils"
 _TF32 = "tensorflow.python.util._pywrap_tensor_float_32_execution"
 _SESSION = "tensorflow.python.client.session"
+_SERVER = "tensorflow.python.training.server_lib"
+_DEVICE_LIB = "tensorflow.python.client.device_lib"
 
 
 def patches(
@@ -41,7 +43,10 @@ def patches(
         (_CONTEXT, memory.figures_are_the_allocators),
         (_CONTEXT, partial(logical_devices.cards_can_be_split, repeat)),
         (_SESSION, memory.fractions_are_honoured),
-        ("tensorflow.python.client.device_lib", memory.listed_devices_have_limits),
+        (_SESSION, partial(logical_devices.sessions_split_cards, repeat)),
+        (_SERVER, partial(logical_devices.servers_split_cards, repeat)),
+        (_DEVICE_LIB, partial(logical_devices.listings_split_cards, repeat)),
+        (_DEVICE_LIB, memory.listed_devices_have_limits),
         ("tensorflow.python.ops.gradients_util", gradients.loops_are_not_colocated),
         (_SESSION, sessions.configs_agree_with_the_device),
         ("tensorflow.python.distribute.collective_util", distribution.collectives_use_a_ring),

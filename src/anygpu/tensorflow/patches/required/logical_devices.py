@@ -6,10 +6,14 @@ of its own. The script goes on seeing one physical device, which stands for a ru
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+from tensorflow.core.protobuf.config_pb2 import ConfigProto
+from tensorflow.python.eager import context as eager
 
 from anygpu.runtime.native import lib
 from anygpu.tensorflow.patches.targets import check_uses, target
@@ -36,6 +40,28 @@ def _parts(context: Any, card: Any) -> list[Any]:
     return list(context.get_logical_device_configuration(card) or ())
 
 
+def _split(repeat: Repeat, context: Any, card: Any, parts: list[Any]) -> None:
+    before = ordinals(context)[card]
+    repeat(before, max(len(parts), 1))
+    context._virtual_device_map[card] = parts
+    for each, own in ordinals(context).items():
+        limits = [x.memory_limit * _MIB for x in _parts(context, each)]
+        if limits or each == card:
+            for ordinal, limit in zip(own, limits or [math.inf], strict=True):
+                lib.ag_limit_memory(ordinal, limit)
+
+
+def _check_limits(card: Any, limits: Iterable[float | None]) -> None:
+    if any(x is not None and not x > 0 for x in limits):
+        raise ValueError(f"the memory limit of {card.name} must be above 0 MB")
+
+
+def _show(config: Any, visible: list[int]) -> None:
+    config.gpu_options.visible_device_list = ",".join(map(str, visible))
+    if hasattr(config, "pluggable_device_options"):
+        config.pluggable_device_options.visible_device_list = ",".join(f"GPU:{x}" for x in visible)
+
+
 def cards_can_be_split(repeat: Repeat, module: Any) -> None:
     original = target(module.Context, "set_logical_device_configuration")
     config = target(module.Context, "config").fget
@@ -44,33 +70,97 @@ def cards_can_be_split(repeat: Repeat, module: Any) -> None:
 
     @functools.wraps(original)
     def set_logical_device_configuration(self: Any, dev: Any, virtual_devices: Any) -> None:
-        if (before := ordinals(self).get(dev)) is None:
+        if dev not in ordinals(self):
             original(self, dev, virtual_devices)
             return
-        if any(x.memory_limit is not None and not x.memory_limit > 0 for x in virtual_devices):
-            raise ValueError(f"the memory limit of {dev.name} must be above 0 MB")
+        _check_limits(dev, (x.memory_limit for x in virtual_devices))
         earlier = dict(self._virtual_device_map)
-        original(self, dev, virtual_devices)
-        try:
-            repeat(before, len(ordinals(self)[dev]))
-        except (RuntimeError, ValueError):
-            self._virtual_device_map = earlier
-            raise
-        for card, own in ordinals(self).items():
-            limits = [x.memory_limit * _MIB for x in _parts(self, card)]
-            if limits or card == dev:
-                for ordinal, limit in zip(own, limits or [math.inf], strict=True):
-                    lib.ag_limit_memory(ordinal, limit)
+        original(self, dev, virtual_devices)  # for its refusals
+        self._virtual_device_map = earlier
+        _split(repeat, self, dev, virtual_devices)
 
     def with_every_part(self: Any) -> Any:
         found = config(self)
         if any(len(own) > 1 for own in ordinals(self).values()):
-            visible = list(map(str, visible_ordinals(self)))
-            found.gpu_options.visible_device_list = ",".join(visible)
-            if hasattr(found, "pluggable_device_options"):
-                listed = ",".join(f"GPU:{x}" for x in visible)
-                found.pluggable_device_options.visible_device_list = listed
+            _show(found, visible_ordinals(self))
         return found
 
     module.Context.set_logical_device_configuration = set_logical_device_configuration
     module.Context.config = property(with_every_part)
+
+
+def _layout(config: Any) -> tuple[str, list[list[float]]]:
+    options = config.gpu_options
+    limits = [list(x.memory_limit_mb) for x in options.experimental.virtual_devices]
+    return options.visible_device_list, limits
+
+
+def _chosen_cards(config: Any, cards: list[Any]) -> list[Any]:
+    """That of each entry of `virtual_devices`, by the rules for CUDA's."""
+    listed, limits = _layout(config)
+    if config.gpu_options.per_process_gpu_memory_fraction > 0:
+        raise ValueError("virtual_devices and per_process_gpu_memory_fraction exclude each other")
+    by_number = {str(k): card for k, card in enumerate(cards)}
+    numbers = [x.strip() for x in listed.split(",")] if listed else list(by_number)[: len(limits)]
+    known = by_number.keys() & numbers
+    if not len(limits) == len(numbers) == len(known) <= config.device_count.get("GPU", len(cards)):
+        raise ValueError(
+            f"each of the {len(limits)} entries of virtual_devices needs a GPU of its own, but"
+            f" visible_device_list is {listed!r} and there are"
+            f" {min(len(cards), config.device_count.get('GPU', len(cards)))} to choose from"
+        )
+    return [by_number[x] for x in numbers]
+
+
+def _honoured(repeat: Repeat, config: Any) -> Any:
+    """Splits the cards as a TF1 config asks, for the process. Returns one that names the parts."""
+    if not isinstance(config, ConfigProto) or not config.device_count.get("GPU", 1):
+        return config
+    context, (_, limits) = eager.context(), _layout(config)
+    if not limits or _layout(config) == _layout(context.config):  # that one names them already
+        return config
+    wanted = dict(zip(_chosen_cards(config, list(ordinals(context))), limits, strict=True))
+    for card, own in wanted.items():
+        _check_limits(card, own)
+    for card, own in wanted.items():
+        _split(repeat, context, card, list(map(eager.LogicalDeviceConfiguration, own)))
+    config, visible = copy.deepcopy(config), [k for card in wanted for k in ordinals(context)[card]]
+    _show(config, visible)
+    config.gpu_options.experimental.ClearField("virtual_devices")
+    config.device_count["GPU"] = len(visible)  # the script's counts cards
+    return config
+
+
+def sessions_split_cards(repeat: Repeat, module: Any) -> None:
+    session = target(module, "BaseSession")
+    original = session.__init__
+
+    @functools.wraps(original)
+    def start(self: Any, target: Any = "", graph: Any = None, config: Any = None) -> None:
+        self._session = None  # its destructor reads this, even after a refusal
+        original(self, target, graph, config if target else _honoured(repeat, config))
+
+    session.__init__ = start
+
+
+def servers_split_cards(repeat: Repeat, module: Any) -> None:
+    original = target(module, "_make_server_def")
+
+    @functools.wraps(original)
+    def make_server_def(*arguments: Any, **keywords: Any) -> Any:
+        server = original(*arguments, **keywords)
+        if _layout(config := server.default_session_config)[1]:
+            config.CopyFrom(_honoured(repeat, config))
+        return server
+
+    module._make_server_def = make_server_def
+
+
+def listings_split_cards(repeat: Repeat, module: Any) -> None:
+    original = target(module, "list_local_devices")
+
+    @functools.wraps(original)
+    def list_local_devices(session_config: Any = None) -> Any:
+        return original(_honoured(repeat, session_config))
+
+    module.list_local_devices = list_local_devices
