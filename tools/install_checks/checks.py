@@ -29,6 +29,11 @@ import tensorflow as tf
 assert not tf.config.list_physical_devices("GPU")
 assert tf.function(abs, jit_compile=True).experimental_get_compiler_ir(tf.ones(2))()
 """
+_LACKS_VARIABLES = """
+import ctypes
+library = ctypes.CDLL("libtensorflow_cc.so.2")
+assert library.TF_GetInput and not hasattr(library, "TF_GetInputTensorFromVariable")
+"""
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ def _shows(output: str, pattern: str) -> None:
 def _trains(place: Place, *models: str, **variables: str) -> None:
     output = place.python(TRAINING, *models, ANYGPU_STRICT="1", **variables)
     _shows(output, r"anygpu: GPU:0 is .* \(Intel\(R\) OpenCL\)")
+    _shows(output, "Created TensorFlow device")
+    expect("STARVATION" not in output, f"{output}\nThat output has a false alarm")
     expect(any(place.home.glob("cache of*/*/*.binary")), "no kernel reached the cache")
     print(*re.findall(r"(?m)^(?:\w+ network|passed): .*", output), sep="\n")
 
@@ -66,8 +73,8 @@ def _demo_runs(place: Place) -> None:
     _shows(output, r"(?s)Training on the OpenCL CPU device.*loss 0\..*ms with anygpu")
 
 
-def _is_stock(place: Place, *said: str) -> None:
-    lines = re.findall(r"(?m)^anygpu.*", place.python("-c", _STOCK))
+def _is_stock(place: Place, *said: str, script: str = "") -> None:
+    lines = re.findall(r"(?m)^anygpu.*", place.python("-c", _STOCK + script))
     expect(lines == list(said), f"anygpu said {lines}, and not {list(said)}")
 
 
@@ -174,7 +181,8 @@ def works_with(built: Built, home: Path, *, packages: list[str], python: str = "
 
 def stands_aside(built: Built, home: Path, *, version: str) -> None:
     place = _with_wheel(built, home, f"tensorflow-cpu=={version}")
-    _is_stock(place, f"anygpu: not in use: it needs TensorFlow 2.18 or 2.22, and this is {version}")
+    line = f"anygpu: not in use: it needs TensorFlow 2.18 or 2.22, and this is {version}"
+    _is_stock(place, line, script=_LACKS_VARIABLES)
 
 
 QUICK = ("linux", "windows")

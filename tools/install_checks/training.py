@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -68,9 +69,13 @@ def check_xla() -> None:
 if __name__ == "__main__":
     assert "site-packages" in Path(anygpu.__file__).parts, anygpu.__file__
     assert plugin and tf.config.list_logical_devices("GPU"), "TensorFlow did not load anygpu"
+    batches, starved = iter(tf.data.Dataset.range(3).prefetch(2)), time.monotonic() + 11
+    next(batches)  # the others now wait for so long that TensorFlow would log it
     check_xla()
     for name in sys.argv[1:]:
         check_training({"recurrent": recurrent, "residual": residual}[name])
+    time.sleep(max(starved - time.monotonic(), 0))
+    next(batches)
     assert not status.patches.failed + status.patches.skipped, vars(status.patches)
     python = ".".join(map(str, sys.version_info[:2]))
     version = sys.modules[keras.Model.__module__.partition(".")[0]].__version__

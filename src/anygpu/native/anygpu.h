@@ -252,6 +252,8 @@ typedef struct {
 } ag_callbacks;
 
 AG_EXPORT void ag_set_callbacks(const ag_callbacks *callbacks);
+/* From the log that this library of TensorFlow's writes. */
+AG_EXPORT void ag_drop_false_alarms(const char *library);
 enum { AG_MOST_DEVICES = 64 };
 AG_EXPORT void ag_withdraw_devices(int first); /* none of them may be open */
 AG_EXPORT void ag_offer_device(const char *name, const char *vendor, int64_t reported, int64_t usable,

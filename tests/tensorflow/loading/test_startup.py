@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+import pytest
+
 STOCK = """
 import tensorflow as tf
 
@@ -14,9 +16,8 @@ assert tf.function(abs, jit_compile=True)._jit_compile
 
 
 def complaints(process):
-    """TensorFlow's warnings and errors, but for its CUDA wheel's asking CUDA about the device."""
-    lines = re.findall(r"(?m)^[WE]\d{4} .*\.cc:.*", process.stderr)
-    return [x for x in lines if "Failed to get device properties" not in x]
+    """TensorFlow's warnings and errors."""
+    return re.findall(r"(?m)^[WE]\d{4} .*\.cc:.*", process.stderr)
 
 
 def said(process):
@@ -157,12 +158,66 @@ def test_a_full_device_raises_and_the_process_goes_on(python):
     """)
 
 
-def test_a_session_with_its_own_config_draws_no_complaint(python):
+def test_a_session_and_a_frozen_graph_draw_no_complaint_and_a_real_fault_does(python, tmp_path):
     script = """
+        import sys
+        import pytest
         import tensorflow.compat.v1 as tf
+        from tensorflow.python.framework.convert_to_constants import (
+            convert_variables_to_constants_v2 as freeze,
+        )
 
         with tf.Graph().as_default(), tf.Session(config=tf.ConfigProto()) as session:
             x = tf.placeholder(tf.float32, [2, 2])
             assert session.run(tf.reduce_sum(x @ x + x * 2), {x: [[1, 0], [0, 1]]}) == 6
+        freeze(tf.function(lambda x: x @ x).get_concrete_function(tf.TensorSpec([2, 2])))
+        tf.io.write_file("log", sys.argv[1])
+        with pytest.raises(tf.errors.NotFoundError):
+            tf.io.read_file("failed call to cuInit: missing")
     """
-    assert not complaints(python(script, TF_CPP_MIN_LOG_LEVEL=0))
+    line = "W0000 00:00:1.0 1 prefetch_dataset_op.cc:1] SEVERE STARVATION: in a file\n"
+    process = python(script, line, TF_CPP_MIN_LOG_LEVEL=0)
+    (complaint,) = complaints(process)
+    assert "failed call to cuInit: missing" in complaint
+    assert "] Starting new session" in process.stderr
+    assert (tmp_path / "log").read_text() == line
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", ["cpu", "-1"])
+def test_a_batch_that_waits_is_logged_only_by_stock_tensorflow(python, devices):
+    script = """
+        import time
+        import tensorflow as tf
+
+        batches = iter(tf.data.Dataset.range(3).prefetch(2))
+        next(batches)
+        time.sleep(12)
+        assert next(batches) == 1
+    """
+    process = python(script, TF_CPP_MIN_LOG_LEVEL=0, ANYGPU_VISIBLE_DEVICES=devices)
+    assert ("SEVERE STARVATION" in process.stderr) == (devices == "-1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("legacy", [0, 1], ids=["keras", "tf_keras"])
+def test_a_models_life_logs_no_error(python, legacy):
+    script = """
+        import numpy as np
+        import tensorflow as tf
+
+        keras, x = tf.keras, np.ones((8, 4), "float32")
+        for strategy in tf.distribute.MirroredStrategy(), tf.distribute.get_strategy():
+            with strategy.scope():
+                model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
+                model.compile("sgd", "mse")
+            model.fit(x, x, verbose=0)
+        model.export("exported")
+        converter, function = tf.lite.TFLiteConverter, tf.function(lambda x: x * 2)
+        assert converter.from_saved_model("exported").convert()
+        assert converter.from_keras_model(model).convert()
+        assert converter.from_concrete_functions([function.get_concrete_function(x)]).convert()
+    """
+    variables = {"TF_USE_LEGACY_KERAS": legacy, "ANYGPU_VISIBLE_DEVICES": "cpu,cpu"}
+    process = python(script, TF_CPP_MIN_LOG_LEVEL=0, **variables)
+    assert not re.findall(r"(?m)^E\d{4} .*|(?i:.*(?:cuda|dlopen).*)", process.stderr)

@@ -78,6 +78,7 @@ void TFE_DeleteTensorHandle(void *);
 _LIBRARY = {"win32": "_pywrap_tensorflow_common.dll", "darwin": "libtensorflow_cc.2.dylib"}.get(
     sys.platform, "libtensorflow_cc.so.2"
 )
+LOGGING_LIBRARY = "libtensorflow_framework.so.2" if sys.platform == "linux" else _LIBRARY
 _loaded = ctypes.CDLL(_LIBRARY, getattr(os, "RTLD_NOLOAD", 0))
 api: Any = ffi.dlopen(ffi.cast("void *", _loaded._handle))
 

@@ -151,6 +151,7 @@ def _load() -> None:
     registration.register(kernels)
     patches.install(started.infos, started.repeat_device)
     internals.set_defaults()
+    native.lib.ag_drop_false_alarms(capi.LOGGING_LIBRARY.encode())
     plugin, status.patches, status.absence = started, patches, ""
     chosen = [f"GPU:{k} is {info.title} ({info.platform})" for k, info in enumerate(infos)]
     say("; ".join([*chosen, *[f"scheduling as for {forced}"] * bool(forced), *found.problems]))
