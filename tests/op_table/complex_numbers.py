@@ -40,6 +40,7 @@ _ARITHMETIC = [
     *(row(op, Z, 1) for op in ("Sum", "Mean", "Cumsum")),
     row("UnsortedSegmentSum", Z, [1, 0, 1], 3),
     row("ScatterNd", [[1], [0], [1]], Z, [2, 5]),
+    row("SparseToDense", [0, 2, 3, 6, 7], [9], Z[0], Z[1, 0]),
     row("MatMul", Z, W, transpose_b=True),
     row("BatchMatMul", numbers(2, 3, 4), numbers(2, 3, 2), adj_x=True),
     row("BatchMatMulV2", numbers(2, 4, 5), W, adj_y=True),

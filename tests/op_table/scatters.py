@@ -11,6 +11,7 @@ COORDINATE_UPDATES = ("Add", "Sub", "Min", "Max", "Update")
 REPEATED = [[3, 0, 3], [1, 3, 0]]
 PAIRS = [[[0, 2], [3, 1]], [[0, 2], [1, 0]]]
 NOTHING = np.zeros((0, 2), np.int32)
+SORTED, VALUES, UNCHECKED = [[0, 2], [1, 0], [3, 1]], [1.5, -2, 3], {"validate_indices": False}
 
 ROWS = [
     *(row(op, floats(2, 3, 19), [[3, 0, 3], [-1, 3, 0]], 5) for op in SEGMENTS),
@@ -48,6 +49,13 @@ ROWS = [
     exact_row("ReverseSequence", floats(0, 5), [], seq_dim=1),
     exact_row("ReverseSequence", floats(2, 0), [0, 0], seq_dim=1),
     row("ScatterNdNonAliasingAdd", floats(4, 3), PAIRS, floats(2, 2)),
+    exact_row("SparseToDense", SORTED, [4, 3], VALUES, 0.5),
+    exact_row("SparseToDense", [[3, 1], [0, 2], [3, 1]], [4, 3], VALUES, 0.5, **UNCHECKED),
+    row("SparseToDense", np.array(SORTED), np.array([4, 3]), np.array([7, 8, 9]), np.int64(-1)),
+    row("SparseToDense", [1, 4], [6], True, False),
+    row("SparseToDense", 2, [3], 7, 1),
+    row("SparseToDense", NOTHING, [2, 3], np.float32([]), 1.0),
+    row("SparseToDense", NOTHING, [2, 0], 2.0, 1.0),
 ]
 
 BAD_ROWS = [
@@ -63,4 +71,15 @@ BAD_ROWS = [
     row("ReverseSequence", floats(2, 3), [1, 1, 1], seq_dim=1),
     row("ReverseSequence", floats(2, 3), [1, 1], seq_dim=0),
     row("ReverseSequence", floats(2, 3), [1, 1], seq_dim=2),
+    row("SparseToDense", SORTED[::-1], [4, 3], VALUES, 0.0),
+    row("SparseToDense", [1, 1], [4], 1.0, 0.0),
+    row("SparseToDense", SORTED, [4, 2], VALUES, 0.0),
+    row("SparseToDense", [0, -1], [4], 1.0, 0.0, **UNCHECKED),
+    row("SparseToDense", [0], [0], 1.0, 0.0, **UNCHECKED),
+    row("SparseToDense", SORTED, [4, -3], VALUES, 0.0),
+    row("SparseToDense", SORTED, [12], VALUES, 0.0),
+    row("SparseToDense", 1, 4, 1.0, 0.0),
+    row("SparseToDense", SORTED, [4, 3], [1.0], 0.0),
+    row("SparseToDense", SORTED, [4, 3], VALUES, [0.0]),
+    row("SparseToDense", PAIRS, [4, 3], 1.0, 0.0),
 ]

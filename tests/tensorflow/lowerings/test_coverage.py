@@ -17,6 +17,7 @@ from anygpu.tensorflow.api import internals
 from anygpu.tensorflow.api.nodes import type_name
 from anygpu.tensorflow.api.references import UPDATES
 from anygpu.tensorflow.diagnostics import coverage
+from anygpu.tensorflow.subgraphs.placement import PORTABLE_GPU_KERNELS
 
 PAGE = Path(__file__).parents[3] / "docs" / "ops.md"
 REQUIRED = re.sub("#.*", "", Path(__file__).with_name("required_ops.txt").read_text()).split()
@@ -69,7 +70,9 @@ def test_no_listed_op_lacks_a_kernel(supported):
     """TensorFlow would move it to the CPU unseen. Some int32 work it keeps there anyway."""
     served = collections.defaultdict(set)
     for kernel in internals.registered_kernels():
-        if kernel.op in supported and kernel.device_type in ("GPU", "DEFAULT") and not kernel.label:
+        is_usable = kernel.priority == 2 or PORTABLE_GPU_KERNELS.fullmatch(kernel.op)  # not CUDA's
+        serves = kernel.device_type == "DEFAULT" or (kernel.device_type == "GPU" and is_usable)
+        if kernel.op in supported and serves and not kernel.label:
             name = coverage.main_attribute(internals.op_definition(kernel.op))
             limits = [x.allowed_values.list.type for x in kernel.constraint if x.name == name]
             served[kernel.op].update(map(type_name, limits[0]) if limits else supported[kernel.op])

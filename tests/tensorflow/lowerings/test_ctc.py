@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from against_cpu import assert_as_on_the_cpu
 from op_table.ctc import sparse
 from op_table.data import floats
 from speed_patches import needs_speed_patches, without
@@ -121,3 +122,12 @@ def test_bad_labels_raise_as_on_the_cpu(plugin, labels, lengths, message):
                 labels_values=values,
                 sequence_length=lengths,
             ).loss.numpy()
+
+
+def test_greedy_decoding_to_dense_labels(gpu):
+    @tf.function
+    def decode(logits, lengths):
+        return keras.ops.ctc_decode(logits, lengths, "greedy")
+
+    for lengths in ([7, 3, 5], [0, 0, 0]):
+        assert_as_on_the_cpu(gpu, lambda x=lengths: decode(LOGITS, np.int32(x)))

@@ -32,6 +32,12 @@ def stays_on_the_host(row, results):
     return all(not x.size or x.dtype == np.int32 or (compares and x.dtype == bool) for x in results)
 
 
+def updates_no_rows(row):
+    return row.op.startswith("ResourceSparseApply") and any(
+        not x.size for x in row.inputs if isinstance(x, np.ndarray)
+    )
+
+
 def check_eagerly(row, gpu, plugin):
     with tf.device("/CPU:0"):
         expected = row.run()
@@ -40,7 +46,7 @@ def check_eagerly(row, gpu, plugin):
     with tf.device(gpu):
         row.check(row.run(), expected)
     # Strictness cannot see an op that TensorFlow itself has moved to the CPU.
-    if row.op not in FREE and not stays_on_the_host(row, expected):
+    if not (row.op in FREE or stays_on_the_host(row, expected) or updates_no_rows(row)):
         assert device.launches > before
 
 

@@ -55,8 +55,8 @@ _ON_VARIABLES = re.compile(
 ALLOWED_FALLBACKS = re.compile(
     r"""Cholesky(Grad)? | Eig | Lu | Qr | SelfAdjointEigV2 | Svd | (Log)?MatrixDeterminant
     | Matrix(Inverse|Logarithm|Solve|SolveLs|SquareRoot|TriangularSolve)
-    | Sparse(?!Apply|Segment|SoftmaxCrossEntropy).* | .*ToSparse.* | DenseToDenseSetOperation
-    | Ragged.* | SetSize | CTC(BeamSearch|Greedy)Decoder""",
+    | Sparse(?!Apply|Segment|SoftmaxCrossEntropy|ToDense).* | .*ToSparse.*
+    | DenseToDenseSetOperation | Ragged.* | SetSize | CTCBeamSearchDecoder""",
     re.VERBOSE,
 )
 

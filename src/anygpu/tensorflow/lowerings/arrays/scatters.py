@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from anygpu.ir.build import neutral
-from anygpu.ir.compose import full, scatter, where
+from anygpu.ir.compose import full, iota, literal, scatter, where
 from anygpu.ir.dtypes import BOOL, FLOATS, INT64, LARGEST, DType
 from anygpu.ir.symbolic.sizes import product
 from anygpu.ir.value import Value, apply
-from anygpu.tensorflow.lowerings.arguments import single, vector
+from anygpu.tensorflow.lowerings.arguments import of_rank, single, vector
 from anygpu.tensorflow.lowerings.arrays.gathers import check_coordinates, flat_positions
+from anygpu.tensorflow.lowerings.arrays.repeats import shifted
 from anygpu.tensorflow.lowerings.arrays.variables import read
 from anygpu.tensorflow.lowerings.data_errors import (
+    check_below,
     check_elements,
     check_indices,
     check_segment_ids,
@@ -95,6 +97,27 @@ def scatter_nd(
 ) -> Value:
     zeros = full(vector(shape), 0, updates.dtype)
     return _at_coordinates(zeros, indices, updates, "add", bad_indices_policy)
+
+
+@lowers("SparseToDense")
+def sparse_to_dense(
+    indices: Value, shape: Static, values: Value, default: Value, *, validate_indices: bool
+) -> Value:
+    """Unless the indices are validated, they may have any order, and the last repeat wins."""
+    require(indices.rank <= 2, f"{indices} is not a list of coordinates")
+    count, depth = (*indices.shape, 1, 1)[:2]
+    extents = tuple(vector(shape, int(depth)))
+    require(values.shape in ((), (count,)), f"{values} does not fit {indices}")
+    dense = of_rank(default, 0).broadcast(extents)
+    coordinates = indices.reshape([count, len(extents)])
+    check_below(coordinates, literal(extents, INT64), "sparse_indices")
+    offsets, _ = flat_positions(coordinates, extents)
+    if validate_indices:
+        rises = (offsets > shifted(offsets)) | iota([count], 0).equal(0)
+        rule = "the indices must be sorted and distinct; `tf.sparse.reorder` sorts them"
+        check_elements(offsets, rises, "the flat position of sparse_indices", rule)
+    function = "place" if validate_indices else "replace"
+    return combined(dense, dense.rank, offsets, values.broadcast([count]), function)
 
 
 @lowers("ScatterNdNonAliasingAdd")

@@ -54,9 +54,9 @@ _MOVING = """AssignVariableOp BroadcastTo Concat ConcatV2 Const DeepCopy DepthTo
     MatrixDiagPartV3 MatrixDiagV2 MatrixDiagV3 MatrixSetDiag MatrixSetDiagV2 MatrixSetDiagV3
     MirrorPad OneHot Pack Pad PadV2 PreventGradient ReadVariableOp Reshape ResourceGather
     ResourceGatherNd ResourceScatterNdUpdate ResourceScatterUpdate ResourceStridedSliceAssign
-    Reverse ReverseSequence ReverseV2 Roll Select SelectV2 Slice Snapshot SpaceToDepth Split SplitV
-    Squeeze StopGradient StridedSlice StridedSliceGrad TensorScatterUpdate TensorStridedSliceUpdate
-    Tile Transpose Unpack ZerosLike"""
+    Reverse ReverseSequence ReverseV2 Roll Select SelectV2 Slice Snapshot SpaceToDepth
+    SparseToDense Split SplitV Squeeze StopGradient StridedSlice StridedSliceGrad
+    TensorScatterUpdate TensorStridedSliceUpdate Tile Transpose Unpack ZerosLike"""
 
 # These act on each part alone.
 _LINEAR = """Add AddN AddV2 AssignAddVariableOp AssignSubVariableOp BiasAdd BiasAddGrad BiasAddV1
