@@ -47,8 +47,8 @@ def prepare() -> list[Any]:
     kernels = internals.registered_kernels()
     on_cpu: dict[str, list[Any]] = defaultdict(list)
     native: dict[str, list[Any]] = defaultdict(list)
-    for kernel in kernels:
-        if kernel.device_type == "CPU" and not kernel.label:
+    for kernel in (x for x in kernels if not x.label):  # the others serve only nodes that ask
+        if kernel.device_type == "CPU":
             on_cpu[kernel.op].append(kernel)
         elif kernel.device_type == "DEFAULT" or (
             kernel.device_type == "GPU" and not _hidden(kernel.op)
