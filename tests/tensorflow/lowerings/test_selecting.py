@@ -8,6 +8,8 @@ import pytest
 import tensorflow as tf
 from against_cpu import assert_as_on_the_cpu, noise, with_gradients
 
+from anygpu.runtime.counters import counters
+
 GPU = "/GPU:1"
 
 
@@ -22,6 +24,16 @@ def test_no_program_is_compiled_for_a_count(plugin, programs):
     for count in range(31, 50):
         check(count)
     assert len(programs) == 2
+
+
+def test_counts_that_repeat_are_not_planned_again(plugin):
+    def check(seed):
+        flags = np.random.default_rng(seed).permutation(97) < 20
+        with tf.device(GPU):
+            np.testing.assert_array_equal(tf.where(flags.astype(np.int8)), np.argwhere(flags))
+        return counters.plans
+
+    assert check(0) == check(1)
 
 
 def test_a_function_goes_on_with_the_sizes_that_data_gives(plugin):

@@ -29,6 +29,12 @@ class Argument:
     def on_host(self) -> bool:
         return self.kind in (lib.AG_ON_HOST, lib.AG_KEYED)
 
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """All that a plan depends on."""
+        values = self._bytes() if self.kind == lib.AG_KEYED else b""
+        return self.tf_type, self.shape, self.same_as, values
+
     def host_values(self) -> Array:
         raw = self._bytes() if self.kept is None else self.kept
         return np.frombuffer(raw, HELD_TYPES[self.tf_type]).reshape(self.shape)

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from tensorflow.core.framework import types_pb2
 
+from anygpu.caching import LruCache
 from anygpu.ir import checks
 from anygpu.ir.compose import full
 from anygpu.ir.dtypes import BOOL, INT64, UINT8, Array
@@ -35,6 +36,7 @@ typedef struct { size_t struct_size; unsigned char on_host; } TF_AllocatorAttrib
 void *TF_AllocateTemp(void *, int, const int64_t *, int, TF_AllocatorAttributes *, void *);
 """)
 _ON_DEVICE = ffi.new("TF_AllocatorAttributes *", [ffi.sizeof("size_t") + 1, 0])
+_MOST_PLANS = 256
 _BITS = {size: getattr(types_pb2, f"DT_UINT{8 * size}") for size in (1, 2, 4, 8)}
 
 
@@ -116,11 +118,19 @@ def _as(kind: type[Subgraph], graph: Subgraph, **changes: Any) -> Subgraph:
 
 
 @dataclass
+class _Ready:
+    """A plan that the shim has."""
+
+    plan: Plan
+    native: Any
+    runs: int = 0
+
+
+@dataclass
 class _Call:
     _ordinal: int
     _context: Any
     _tensors: ExitStack
-    _hand_over: Callable[[Plan], Any]
 
     def _address(self, tensor: Any) -> int:
         self._tensors.callback(api.TF_DeleteTensor, tensor)
@@ -136,8 +146,9 @@ class _Call:
         arguments = (number, tf_type, list(wanted.shape), len(wanted.shape), wanted.nbytes)
         return self._address(call(api.TF_AllocateOutput, self._context, *arguments))
 
-    def replay(self, plan: Plan, arguments: Sequence[Argument], results: Sequence[int]) -> None:
+    def replay(self, ready: _Ready, arguments: Sequence[Argument], results: Sequence[int]) -> None:
         """The inputs are known to be good: the shim has read the error record before this call."""
+        plan = ready.plan
         slots = [0, *(x.address for x in arguments), 0, *results, *map(self.scratch, plan.blocks)]
         spans = [(x, output.nbytes) for x, output in zip(results, plan.outputs, strict=True)]
         memory = ffi.new("uint64_t[]", slots), ffi.new("ag_span[]", spans[plan.host_outputs :])
@@ -146,11 +157,7 @@ class _Call:
             "outputs": memory[1],
             "output_count": len(memory[1]),
         }
-        native = self._hand_over(plan)
-        try:
-            call(lib.ag_run_plan, self._ordinal, native, ffi.new("ag_operands *", operands))
-        finally:
-            lib.ag_plan_release(native)
+        call(lib.ag_run_plan, self._ordinal, ready.native, ffi.new("ag_operands *", operands))
 
 
 def _kept(address: int, output: Output, number: int) -> Argument:
@@ -164,41 +171,61 @@ def _keyed(row: Array, number: int) -> Argument:
     return Argument(types_pb2.DT_INT64, lib.AG_KEYED, row.shape, number, address, row.nbytes)
 
 
-def run(
-    graph: Subgraph,
-    planner_of: Callable[[Subgraph], Planner],
-    hand_over: Callable[[Plan], Any],
-    device: Device,
-    ordinal: int,
-    arguments: Sequence[Argument],
-    context: Any,
-) -> list[tuple[int, tuple[int, ...]]]:
-    """Each output's address and shape. Raises `Refusal` before any output exists."""
-    first, types = len(arguments), graph.operations[0].output_types
-    counter = planner_of(_as(_Counting, graph, host_results=1, waits=True))
-    kinds = (*graph.input_kinds, lib.AG_KEYED, *[lib.AG_ON_DEVICE] * MOST_KEPT)
-    filler = planner_of(_as(_Filling, graph, input_kinds=kinds))
-    with ExitStack() as tensors:
-        own = _Call(ordinal, context, tensors, hand_over)
+class Runner:
+    """Serves one kernel, and keeps its recent plans, as the shim does for other ops."""
 
-        def count(planner: Planner, given: Sequence[Argument]) -> tuple[Array, list[Argument]]:
-            plan = planner.plan(device, given, graph)
-            counts = np.empty(plan.outputs[0].shape, np.int64)
-            with tensors.pop_all():  # what the last round kept goes after this one
-                numbered = enumerate(plan.outputs[1:], first + 1)
-                kept = [_kept(own.scratch(x.nbytes), x, number) for number, x in numbered]
-                own.replay(plan, given, [counts.ctypes.data, *(x.address for x in kept)])
-            return counts, kept
+    def __init__(
+        self,
+        graph: Subgraph,
+        number: int,
+        planner_of: Callable[[Subgraph], Planner],
+        hand_over: Callable[[Subgraph, Plan], Any],
+    ) -> None:
+        self._graph, self._number = graph, number
+        self._planner_of, self._hand_over = planner_of, hand_over
+        kinds = (*graph.input_kinds, lib.AG_KEYED, *[lib.AG_ON_DEVICE] * MOST_KEPT)
+        self._counting = _as(_Counting, graph, host_results=1, waits=True)
+        self._advancing = _as(_Advancing, graph, host_results=1, input_kinds=kinds)
+        self._filling = _as(_Filling, graph, input_kinds=kinds)
+        self._recent = LruCache[object, list[_Ready]](_MOST_PLANS)
 
-        counts, kept = count(counter, arguments)
-        while graph.operations[0].op in data_sizes.OPS_IN_ROUNDS and counts[0, 0] > 0:
-            advancer = planner_of(_as(_Advancing, graph, host_results=1, input_kinds=kinds))
-            counts, kept = count(advancer, [*arguments, _keyed(counts[0], first), *kept])
-        calls = [[*arguments, _keyed(row, first), *kept] for row in counts]
-        plans = [filler.plan(device, given, graph) for given in calls]
-        outputs, written = enumerate(types), []
-        for plan, given in zip(plans, calls, strict=True):
-            results = [(own.output(*next(outputs), x), tuple(x.shape)) for x in plan.outputs]
-            own.replay(plan, given, [address for address, _ in results])
-            written += results
-        return written
+    def _ready(self, stage: Subgraph, device: Device, given: Sequence[Argument]) -> _Ready:
+        key = type(stage), device, device.profile.tf32, *(x.signature for x in given)
+        held = self._recent.get(key, list)
+        if not held or 0 < held[0].plan.lease <= held[0].runs:
+            plan = self._planner_of(stage).plan(device, given, self._graph, self._number)
+            held[:] = [
+                _Ready(plan, ffi.gc(self._hand_over(self._graph, plan), lib.ag_plan_release))
+            ]
+        held[0].runs += 1
+        return held[0]
+
+    def run(
+        self, device: Device, ordinal: int, arguments: Sequence[Argument], context: Any
+    ) -> list[tuple[int, tuple[int, ...]]]:
+        """Each output's address and shape. Raises `Refusal` before any output exists."""
+        first, operation = len(arguments), self._graph.operations[0]
+        with ExitStack() as tensors:
+            own = _Call(ordinal, context, tensors)
+
+            def count(stage: Subgraph, given: Sequence[Argument]) -> tuple[Array, list[Argument]]:
+                ready = self._ready(stage, device, given)
+                counts = np.empty(ready.plan.outputs[0].shape, np.int64)
+                with tensors.pop_all():  # what the last round kept goes after this one
+                    numbered = enumerate(ready.plan.outputs[1:], first + 1)
+                    kept = [_kept(own.scratch(x.nbytes), x, number) for number, x in numbered]
+                    own.replay(ready, given, [counts.ctypes.data, *(x.address for x in kept)])
+                return counts, kept
+
+            counts, kept = count(self._counting, arguments)
+            while operation.op in data_sizes.OPS_IN_ROUNDS and counts[0, 0] > 0:
+                counts, kept = count(self._advancing, [*arguments, _keyed(counts[0], first), *kept])
+            calls = [[*arguments, _keyed(row, first), *kept] for row in counts]
+            plans = [self._ready(self._filling, device, given) for given in calls]
+            outputs, written = enumerate(operation.output_types), []
+            for ready, given in zip(plans, calls, strict=True):
+                wanted = ready.plan.outputs
+                results = [(own.output(*next(outputs), x), tuple(x.shape)) for x in wanted]
+                own.replay(ready, given, [address for address, _ in results])
+                written += results
+            return written

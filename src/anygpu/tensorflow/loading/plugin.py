@@ -60,6 +60,7 @@ class _Kernel:
     adds_lists: bool  # then the graph follows the items' type, which no attribute tells
     cpu_kernels: cpu.Kernels = field(default_factory=on_cpu.Kernels)
     last_refusal: Refusal | None = None
+    runner: counting.Runner | None = None  # if its results have sizes that depend on data
 
 
 class Plugin:
@@ -139,6 +140,9 @@ class Plugin:
             graph = item_sum(INT32) if adds_lists else subgraph.of_node(references.as_twin(node))
             number, kinds = next(self._numbers), graph.input_kinds
             self._kernels[number] = _Kernel(graph, self._planner(graph), adds_lists)
+            if counting.serves(graph):
+                runner = counting.Runner(graph, number, self._planner, self._hand_over)
+                self._kernels[number].runner = runner
             kernel_names.remember(number, graph)
             states = [word for x in graph.drawing for word in _seeded(x.attributes)]
             return lib.ag_op_new(number, len(kinds), kinds, len(states) // 3, states)
@@ -175,7 +179,7 @@ class Plugin:
             if not kernel.graph.is_cluster and placement.runs_on_host(kernel.graph.operations[0]):
                 moves = host_moves.plan(kernel.graph.operations[0], kernel.cpu_kernels, arguments)
                 return self._hand_over(kernel.graph, moves) if moves else ffi.NULL
-            if counting.serves(kernel.graph):
+            if kernel.runner:
                 return ffi.NULL
             device = self.devices[ordinal]
             device.allow_tf32(tf32.is_on)
@@ -211,12 +215,9 @@ class Plugin:
     def _run_without_a_plan(self, number: int, ordinal: int, tensors: Any, context: Any) -> None:
         kernel, arguments = self._arguments(number, tensors)
         graph, device, refusal = kernel.graph, self.devices[ordinal], kernel.last_refusal
-        if counting.serves(graph):  # it has no single plan, but runs on the device
+        if kernel.runner:  # it has no single plan, but runs on the device
             self._forget_retired()
-            hand_over = functools.partial(self._hand_over, graph)
-            run = functools.partial(
-                counting.run, graph, self._planner, hand_over, device, ordinal, arguments, context
-            )
+            run = functools.partial(kernel.runner.run, device, ordinal, arguments, context)
             try:
                 if self._checker:
                     self._checker.around(run, graph, kernel.cpu_kernels, device, arguments)
