@@ -58,19 +58,33 @@ def copies(dtype: DType, profile: Profile, joins: bool) -> Template:
         kernel, count = Builder(), rows * width
         matrix, part = kernel.buffer(whole, joins), kernel.buffer(band, not joins)
         items, first, stop = _span(kernel, count, profile)
-        at = kernel.variable("at", INDEX, first)
-        with kernel.while_(at < stop):
-            row = kernel.let(at // index(width), "row")
-            end = kernel.let(minimum((row + 1) * index(width), stop), "end")
-            shift = kernel.let(row * index(columns - width) + index(start), "shift")
-            for k, lanes in _sweep(kernel, at, end, profile):
-                if joins:
-                    matrix.store(k + shift, part.load(k, lanes))
-                else:
-                    part.store(k, matrix.load(k + shift, lanes))
-            at.set(end)
+        for k, place, lanes in _band(kernel, first, stop, (start, width, columns), profile):
+            if joins:
+                matrix.store(place, part.load(k, lanes))
+            else:
+                part.store(k, matrix.load(place, lanes))
         sections.append(kernel.finish("join" if joins else "split", items, count))
     return Template(sections, [whole, *bands], profile)
+
+
+def _band(
+    kernel: Builder, first: Value, stop: Value, sizes: Sequence[Size], profile: Profile
+) -> Iterator[tuple[Value, Value, int]]:
+    """Positions in a band, with those in its matrix and their widths."""
+    start, width, columns = map(index, sizes)
+    at = kernel.variable("at", INDEX, first)
+    if not profile.is_gpu:
+        with kernel.when(width.equals(1)), kernel.while_(at < stop):  # as a box's edges are
+            yield at, at * columns + start, 1
+            at += 1
+    row = kernel.variable("row", INDEX, first // width)
+    with kernel.while_(at < stop):
+        end = kernel.let(minimum((row + 1) * width, stop), "end")
+        shift = kernel.let(row * (columns - width) + start, "shift")
+        for k, lanes in _sweep(kernel, at, end, profile):
+            yield k, k + shift, lanes
+        at.set(end)
+        row += 1
 
 
 def sums(dtype: DType, profile: Profile) -> Template:
