@@ -16,6 +16,7 @@ from anygpu.ir.compose import parameter
 from anygpu.ir.dtypes import FLOAT32
 from anygpu.ir.evaluate import evaluate
 from anygpu.ir.library import fourier
+from anygpu.ir.library.complex import Complex
 
 GPU = "/GPU:1"
 slow = pytest.mark.slow
@@ -33,10 +34,29 @@ def assert_is_spectrum(got, signals):
 
 def test_every_way_to_split_a_length():
     for length in (*range(1, 132), 509, 521, 2 * 523, 67 * 71, 4096, 4100, 30030):
-        signals, x = numbers(2, length), parameter("x", [2, length, 2], FLOAT32)
-        given = {x.node: signals.view(np.float32).reshape(x.shape)}
-        (parts,) = evaluate([fourier.transform(x).node], given)
-        assert_is_spectrum(parts[..., 0] + 1j * parts[..., 1], signals)
+        signals, z = (
+            numbers(2, length),
+            Complex(*(parameter(x, [2, length], FLOAT32) for x in "xy")),
+        )
+        given, whole = (
+            {z.real.node: signals.real, z.imag.node: signals.imag},
+            fourier.transform(z, 1),
+        )
+        real, imag = evaluate([whole.real.node, whole.imag.node], given)
+        assert_is_spectrum(real + 1j * imag, signals)
+
+
+@pytest.mark.parametrize("length", [96, 101, 400, 512, 523, 1024, 1025])
+def test_long_axes_of_real_images(length):
+    def spectrum(shape):
+        x = parameter("x", shape, FLOAT32)
+        z = fourier.transform(fourier.transform(x, 2, is_halved=True), 1)
+        real, imag = evaluate([z.real.node, z.imag.node], {x.node: noise(*shape)})
+        return real + 1j * imag
+
+    for shape in ((2, length, 3), (2, 3, length)):
+        want = np.fft.rfft2(noise(*shape).astype(float))
+        assert np.linalg.norm(spectrum(shape) - want) <= 1e-6 * np.linalg.norm(want)
 
 
 @pytest.mark.parametrize("length", [521, *(pytest.param(x, marks=slow) for x in (10007, 1 << 18))])

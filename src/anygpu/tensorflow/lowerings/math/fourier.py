@@ -2,26 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import reduce
 
 from anygpu.ir.compose import full, iota, narrow, where
 from anygpu.ir.library import fourier
 from anygpu.ir.library.complex import Complex
-from anygpu.ir.symbolic.sizes import Size, least, product
+from anygpu.ir.symbolic.sizes import Size, least
 from anygpu.ir.value import Value
 from anygpu.tensorflow.lowerings.arguments import vector
 from anygpu.tensorflow.lowerings.registry import Static, lowers, lowers_complex, require
-
-
-def _along(x: Value, axes: Iterable[int], function: Callable[[Value], Value]) -> Value:
-    """Transform some axes of a tensor whose last axis holds the parts."""
-    for axis in axes:
-        others = [k for k in range(x.rank - 1) if k != axis]
-        order, lead = [*others, axis, x.rank - 1], [x.shape[k] for k in others]
-        signals = x.transpose(order).reshape([product(lead), x.shape[axis], x.shape[-1]])
-        done = function(signals).reshape([*lead, x.shape[axis], 2])
-        x = done.transpose([order.index(k) for k in range(x.rank)])
-    return x
 
 
 def _last_axes(x: Value, count: int) -> range:
@@ -43,12 +33,12 @@ def _lengths(given: Static, rank: int) -> list[Size]:
 
 
 def _lower_transforms(suffix: str, rank: int) -> None:
-    def lower_complex(op: str, function: Callable[[Value], Value]) -> None:
+    def lower_complex(op: str, function: Callable[[Complex, int], Complex]) -> None:
         @lowers(op)
         @lowers_complex(op)
         def transform(z: Complex) -> Complex:
             axes = _last_axes(z.real, rank)
-            return z if z.real.size == 0 else Complex.of_pairs(_along(z.pairs(), axes, function))
+            return z if z.real.size == 0 else reduce(function, axes, z)
 
     lower_complex(f"FFT{suffix}", fourier.transform)
     lower_complex(f"IFFT{suffix}", fourier.inverse)
@@ -61,8 +51,7 @@ def _lower_transforms(suffix: str, rank: int) -> None:
         if x.size == 0:
             return Complex.of_real(full([*x.shape[:-rank], *outer, kept], 0, x.dtype))
         *others, last = _last_axes(x, rank)
-        half = narrow(_along(x.reshape([*x.shape, 1]), [last], fourier.transform), last, 0, kept)
-        return Complex.of_pairs(_along(half, others, fourier.transform))
+        return reduce(fourier.transform, others, fourier.transform(x, last, is_halved=True))
 
     @lowers(f"IRFFT{suffix}")
     @lowers_complex(f"IRFFT{suffix}")
@@ -73,12 +62,13 @@ def _lower_transforms(suffix: str, rank: int) -> None:
         if z.real.size == 0 or length == 0:
             return full(shape, 0, z.real.dtype)
         *others, last = _last_axes(z.real, rank)
-        half = _along(z.pairs(), others, fourier.inverse)
-        mirrored = half.view(
-            [*shape, 2], lambda *at: [*at[:last], least(at[last], length - at[last]), at[-1]]
+        half = reduce(fourier.inverse, others, z)
+        real, imag = (
+            x.view(shape, lambda *at: [*at[:-1], least(at[-1], length - at[-1])])
+            for x in (half.real, half.imag)
         )
-        whole = where(iota([length, 1], 0) > length // 2, fourier.conjugated(mirrored), mirrored)
-        return Complex.of_pairs(_along(whole, [last], fourier.inverse)).real
+        whole = Complex(real, where(iota([length], 0) > length // 2, -imag, imag))
+        return fourier.inverse(whole, last).real
 
 
 _lower_transforms("", 1)
