@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from against_cpu import assert_as_on_the_cpu, noise, with_gradients
-from op_table.row import assert_one_distribution
+from op_runs.batches import check_together
+from op_runs.evaluated import check_lowered
+from op_table.row import assert_one_distribution, row
 from speed_patches import without
 
 from anygpu.ir.compose import parameter
@@ -64,6 +66,15 @@ def test_equalization_counts_as_keras_does(plugin):
         np.testing.assert_array_equal(tf.function(counts)(), expected)
 
 
+@pytest.mark.parametrize("channels", [1, 3, 17])
+def test_crops_of_few_channels_and_of_many(channels):
+    for method in ("bilinear", "nearest"):
+        given = noise(2, 9, 8, channels), BOXES * 1.2, [1, 0], [5, 6]
+        crop = row("CropAndResize", *given, method=method, extrapolation_value=7.0)
+        with tf.device("/CPU:0"):
+            check_lowered(crop, crop.run(), symbolic=True)
+
+
 def test_a_box_of_no_image_raises_as_on_the_cpu(plugin):
     for device in ("/CPU:0", GPU):
         with tf.device(device), pytest.raises(tf.errors.OutOfRangeError, match="box_index"):
@@ -101,6 +112,47 @@ def test_suppression_stops_when_no_box_is_left(plugin):
         return device.launches - before
 
     assert launches(2000) < 2 * launches(16)
+
+
+def crowded_rows():
+    """Each takes several rounds."""
+    random = np.random.default_rng(1)
+    corners = random.random((600, 2), np.float32)
+    boxes, scores = np.hstack([corners, corners + 0.15]), random.normal(size=600).astype("float32")
+    boxes[5, 2], scores[0], tied = boxes[5, 0], np.nan, np.round(scores)
+    table = random.random((600, 600), np.float32)
+    return [
+        row("NonMaxSuppressionV3", boxes, tied, 600, 0.3, -9.0),
+        row("NonMaxSuppressionV3", boxes, scores, 257, 1.0, -1.0),
+        row("NonMaxSuppressionV5", boxes, scores, 300, 0.4, -9.0, 0.0),
+        row("NonMaxSuppressionV5", boxes, scores, 150, 0.4, 0.05, 0.5),
+        row("NonMaxSuppressionV5", boxes, -np.abs(scores), 300, 0.4, -2.0, 0.5),
+        row("NonMaxSuppressionWithOverlaps", table, scores, 600, 0.99, -9.0),
+    ]
+
+
+@pytest.mark.parametrize("crowded", crowded_rows(), ids=lambda x: x.op)
+def test_suppression_beyond_one_block(crowded):
+    with tf.device("/CPU:0"):
+        check_lowered(crowded, crowded.run(), symbolic=True)
+
+
+@pytest.mark.slow
+def test_suppression_beyond_one_block_on_the_device(gpu):
+    check_together(crowded_rows(), gpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sigma", [0.0, 0.5])
+def test_suppression_stores_nothing_for_pairs_of_boxes(gpu, sigma):
+    corners, memory = noise(20_000, 2) * 9, tf.config.experimental
+    boxes, name = np.hstack([corners, corners + 1]), gpu.removeprefix("/")
+    with tf.device(gpu):
+        given = tf.constant(boxes), tf.constant(np.abs(noise(20_000)))
+        memory.reset_memory_stats(name)
+        before = memory.get_memory_info(name)["current"]
+        tf.image.non_max_suppression_with_scores(*given, 200, soft_nms_sigma=sigma)
+    assert memory.get_memory_info(name)["peak"] - before < 16 * boxes.nbytes
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ from anygpu.tensorflow.control.lowering import lower_any
 from anygpu.tensorflow.execution import symbols
 from anygpu.tensorflow.execution.arguments import Argument
 from anygpu.tensorflow.execution.plans import RECORD_SLOTS
-from anygpu.tensorflow.lowerings import lower
+from anygpu.tensorflow.lowerings import data_sizes, lower
 from anygpu.tensorflow.lowerings.registry import Generator, Variable
 from anygpu.tensorflow.subgraphs.constants import SIZE_ATTRIBUTES, Constant
 from anygpu.tensorflow.subgraphs.subgraph import Subgraph
@@ -88,6 +88,8 @@ def lower_request(request: Request) -> Lowered:
             lowered = _lower_tied(request, {k: k for k in request.varying}, is_general=True)
             if not has_loops(lowered.graph):
                 return lowered
+            if request.subgraph.operations[0].op in data_sizes.OPS_IN_ROUNDS:  # of fixed width
+                return _lower_tied(request, {k: k for k in request.varying}, is_general=False)
     labels = {k: (request.integers[k], k in request.steady) for k in request.varying}
     return _lower_tied(request, labels, is_general=False)
 

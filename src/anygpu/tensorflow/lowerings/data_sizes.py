@@ -25,7 +25,7 @@ from anygpu.ir.value import Value, broadcast_shapes
 from anygpu.tensorflow.lowerings.registry import lowers
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-MOST_KEPT = 4
+MOST_KEPT = 5
 OPS: set[str] = set()
 OPS_IN_ROUNDS: set[str] = set()
 Progress = tuple[Sequence[Value], Sequence[Value]]  # counts, and the tensors that are kept

@@ -26,9 +26,8 @@ _MOST_GROWTH = math.log(1000 / 16)
 
 def _in_rows(boxes: Value, numbers: Value) -> Value:
     rows, count, _ = boxes.shape
-    return boxes.reshape([rows * count, 4]).take(
-        iota([rows, 1], 0) * count + numbers.cast(INT64), 0
-    )
+    starts = iota([rows, *[1] * (numbers.rank - 1)], 0) * count
+    return boxes.reshape([rows * count, 4]).take(starts + numbers.cast(INT64), 0)
 
 
 def _moved(low: Value, high: Value, shift: Value, growth: Value, extent: Value) -> list[Value]:

@@ -1,7 +1,8 @@
-"""Non-max suppression. Each step of a loop picks the best box, and lowers its rivals' scores.
+"""Non-max suppression, in rounds that end when enough boxes are picked or none is left.
 
-The steps come in rounds, and the work ends when no box is left. A round takes only the boxes that
-are still in the race, and at most as many steps as all rounds before it.
+A round lowers the scores of the boxes that are left by the last round's picks, and takes the best
+of them as its *block*. Each step of a loop then picks the block's best box, and lowers the scores
+within the block alone. The block's width is fixed, so that loop is one kernel.
 """
 
 from __future__ import annotations
@@ -11,46 +12,62 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from anygpu.ir.build import position_type
-from anygpu.ir.compose import exp, full, iota, maximum, minimum, narrow, pad, where, within
+from anygpu.ir.compose import (
+    concat,
+    exp,
+    full,
+    iota,
+    item,
+    maximum,
+    minimum,
+    narrow,
+    pad,
+    where,
+    within,
+)
 from anygpu.ir.dtypes import FLOAT32, INT32, INT64, LARGEST, UINT32, UINT64
 from anygpu.ir.library.ordering import argsort, placed, running, sort_keys, take_in_rows
 from anygpu.ir.loops import loop
 from anygpu.ir.symbolic.sizes import Size, least
-from anygpu.ir.value import Value
+from anygpu.ir.value import Operand, Value
 from anygpu.tensorflow.lowerings.arguments import of_rank, require_shape, scalar
 from anygpu.tensorflow.lowerings.data_errors import check_elements
 from anygpu.tensorflow.lowerings.data_sizes import Progress, done_in_rounds, in_rounds
 from anygpu.tensorflow.lowerings.registry import Static, require
 
 GONE = -math.inf  # the score of a box that is picked or suppressed
-_FIRST_STEPS, _WIDTH_STEP = 16, 256
-# From the numbers of some boxes, [rows, boxes], to a function that gives their overlaps with the
-# one at a position in each row, [rows, 1].
-Overlaps = Callable[[Value], Callable[[Value], Value]]
+_BLOCK, _WIDTH_STEP = 128, 256
+# From the numbers of boxes and of picks, [rows, ...], which broadcast, to their overlaps.
+Overlaps = Callable[[Value, Value], Value]
 
 
 def edges(boxes: Value) -> list[Value]:
     return [narrow(boxes, boxes.rank - 1, k, 1).reshape(boxes.shape[:-1]) for k in range(4)]
 
 
+def _shared(low: Value, high: Value, start: Value, end: Value) -> Value:
+    """The length within two ranges. Selections cost less than extremes, which look for NaN."""
+    length = where(end < high, end, high) - where(low < start, start, low)
+    return where(length < 0, 0, length)
+
+
 def intersection_over_union(boxes_at: Callable[[Value], Value]) -> Overlaps:
-    def among(numbers: Value) -> Callable[[Value], Value]:
+    def measured(numbers: Value) -> list[Value]:
+        """A box without an area gets an infinite one, so that it overlaps nothing."""
         y1, x1, y2, x2 = edges(boxes_at(numbers).widened())
         top, bottom = minimum(y1, y2), maximum(y1, y2)
         left, right = minimum(x1, x2), maximum(x1, x2)
         area = (bottom - top) * (right - left)
+        return [top, left, bottom, right, where(area <= 0, math.inf, area)]
 
-        def overlaps(picked: Value) -> Value:
-            def shared(low: Value, high: Value) -> Value:
-                end = minimum(high, take_in_rows(high, picked))
-                return maximum(end - maximum(low, take_in_rows(low, picked)), 0)
+    def overlaps(numbers: Value, picks: Value) -> Value:
+        # With fewer tensors to read, the overlaps of all pairs are summed without being stored.
+        joined = concat([x.reshape([1, *x.shape]) for x in measured(numbers)], 0)
+        a, b = [item(joined, k) for k in range(5)], measured(picks)
+        common = _shared(a[0], a[2], b[0], b[2]) * _shared(a[1], a[3], b[1], b[3])
+        return common / (a[4] + b[4] - common)
 
-            own, common = take_in_rows(area, picked), shared(top, bottom) * shared(left, right)
-            return where((area <= 0) | (own <= 0), 0, common / (area + own - common))
-
-        return overlaps
-
-    return among
+    return overlaps
 
 
 @dataclass(frozen=True)
@@ -59,30 +76,60 @@ class Rules:
     least_score: Value
     sigma: Value | None = None  # if positive, scores decay with the overlap instead
 
+    def penalty(self, overlaps: Overlaps, numbers: Value, picks: Value) -> Value:
+        """Those of several picks add up. An infinite one removes its box."""
+        overlap = overlaps(numbers, picks)
+        found = where(overlap > self.most_overlap, full([], math.inf, FLOAT32), 0)
+        if self.sigma is not None:
+            found = where(self.sigma > 0, overlap * overlap, found)
+        return where(numbers.equal(picks), math.inf, found)
 
-def _steps(
-    start: Value, original: Value, overlaps: Callable[[Value], Value], steps: Size, rules: Rules
-) -> list[Value]:
-    """The scores afterwards, and each row's picks: their positions and their scores."""
-    rows, position = start.shape[0], iota(start.shape, 1, UINT32)
+    def lowered(self, scores: Value, penalty: Value) -> Value:
+        if self.sigma is not None:
+            scores = scores * exp(where(self.sigma > 0, -0.5 / self.sigma, 0) * penalty)
+        return where((penalty < math.inf) & (scores > self.least_score), scores, GONE)
+
+    def rank(self, scores: Value, original: Value) -> Value:
+        """Decay raises a negative score, but not its place in the line."""
+        return scores if self.sigma is None else where(original < scores, original, scores)
+
+
+def _keys(rank: Value, numbers: Value) -> Value:
+    """The greatest goes first. Among equal ranks, that is the box with the lowest number."""
+    return (sort_keys(rank).cast(UINT64) << 32) | (~numbers.cast(UINT32)).cast(UINT64)
+
+
+def _round(
+    current: Value, original: Value, numbers: Value, overlaps: Overlaps, steps: Size, rules: Rules
+) -> tuple[Value, Value, Value]:
+    """The scores of the boxes that stay in the race, and each row's picks with their scores."""
+    rows, rank = current.shape[0], rules.rank(current, original)
+    order = argsort(rank, descending=True, count=_BLOCK + 1)
+    block, outsider = narrow(order, 1, 0, _BLOCK), narrow(order, 1, _BLOCK, 1)
+    start, own_original, own = (take_in_rows(x, block) for x in (current, original, numbers))
+    next_rank = take_in_rows(rank, outsider)
+    bound = _keys(next_rank, take_in_rows(numbers, outsider))
 
     def step(_: Size, state: list[Value]) -> tuple[list[Value], list[Value]]:
-        (current,) = state
-        rank = current
-        if rules.sigma is not None:  # decay raises a negative score, but not its place in the line
-            rank = minimum(current, original)
-        keys = (sort_keys(rank).cast(UINT64) << 32) | (~position).cast(UINT64)
-        picked = ~keys.max(1, keepdims=True).cast(UINT32)
-        overlap = overlaps(picked)
-        following = where(overlap > rules.most_overlap, GONE, current)
-        if rules.sigma is not None:
-            decayed = current * exp(-0.5 / rules.sigma * overlap * overlap)
-            following = where(rules.sigma > 0, decayed, following)
-        stays = (following > rules.least_score) & position.not_equal(picked)
-        return [where(stays, following, GONE)], [picked, take_in_rows(current, picked)]
+        (scores,) = state
+        if rules.sigma is None:  # the block stays in order
+            first = where(scores > GONE, iota([_BLOCK], 0, INT32), _BLOCK).min(1, keepdims=True)
+            picked = take_in_rows(own, first)
+            score = where(first < _BLOCK, take_in_rows(start, first), GONE)
+        else:
+            keys = _keys(rules.rank(scores, own_original), own)
+            top = keys.max(1, keepdims=True)
+            picked = (~top.cast(UINT32)).cast(INT32)
+            score = where(own.equal(picked), scores, GONE).max(1, keepdims=True)
+            score = where(top > bound, score, GONE)  # or a box outside the block may be better
+        return [rules.lowered(scores, rules.penalty(overlaps, own, picked))], [picked, score]
 
-    last, stacks = loop(steps, [start], step)
-    return [*last, *(x.reshape([steps, rows]).transpose([1, 0]) for x in stacks)]
+    _, stacks = loop(steps, [start], step)
+    picks, best = (x.reshape([steps, rows]).transpose([1, 0]) for x in stacks)
+    stays = _keys(rank, numbers) <= bound
+    if rules.sigma is not None:  # a box that has decayed below the bound waits for its turn
+        stays = stays | (rules.sigma > 0)
+    return where(stays & (next_rank > GONE), current, GONE), picks, best
 
 
 def _tally(scores: Value) -> Value:
@@ -116,35 +163,46 @@ def with_picks(
     if limit == 0 or scores.size == 0:
         return list(fill(0, *none))
 
-    def progress(current: Value, numbers: Value, picks: Value, best: Value) -> Progress:
-        """The next round's steps and width, or else 0 and the count for `fill`."""
-        current = where(_tally(best) < limit, current, GONE)
-        done, width = _tally(best).max(), _tally(current).max()
-        steps = minimum(minimum(maximum(done, _FIRST_STEPS), limit - done), width)
+    def progress(current: Value, numbers: Value, picks: Value, best: Value, new: Value) -> Progress:
+        """The next round's steps, width and new picks, or else 0 and the count for `fill`."""
+        wanted = limit - _tally(best)
+        current = where(wanted > 0, current, GONE)
+        left = _tally(current)
+        steps, width = minimum(minimum(wanted, left).max(), _BLOCK), left.max()
         # Odd and tiny sizes would get programs of their own, at a time that data decides.
         rounded = (width + (_WIDTH_STEP - 1)) / _WIDTH_STEP * _WIDTH_STEP
-        last = where(width > 0, rounded, done if rows == 1 else 0)
-        counts = where(width > 0, maximum(steps, 2), 0), last
-        return counts, [current, numbers, picks, best]
+        last = where(width > 0, rounded, _tally(best).max() if rows == 1 else 0)
+        most_new = maximum((new >= 0).cast(INT32).sum(1).max(), 2)
+        counts = where(width > 0, maximum(steps, 2), 0), last, where(width > 0, most_new, 0)
+        return counts, [current, numbers, picks, best, new]
 
-    def advance(steps: Size, width: Size, *kept: Value) -> Progress:
-        current, numbers = (x.reshape([rows, x.shape[1]]) for x in kept[:2])
-        picks, best = (x.reshape([rows, limit]) for x in kept[2:])
+    def advance(steps: Size, width: Size, most_new: Size, *kept: Value) -> Progress:
+        current, numbers, new = (x.reshape([rows, x.shape[1]]) for x in (*kept[:2], kept[4]))
+        picks, best = (x.reshape([rows, limit]) for x in kept[2:4])
         current, numbers = _closed_up(current, numbers, width)
+        new = narrow(new, 1, 0, most_new).reshape([rows, most_new, 1])
+        penalties = rules.penalty(overlaps, numbers.reshape([rows, 1, width]), new)
+        current = rules.lowered(current, where(new >= 0, penalties, 0).sum(1))
         original = take_in_rows(scores, numbers)
-        current, positions, found = _steps(current, original, overlaps(numbers), steps, rules)
-        step = iota([limit], 0) - _tally(best).cast(INT64)
-        picks, best = (
-            where(within(step, steps), take_in_rows(new, step), old)
-            for new, old in ((take_in_rows(numbers, positions), picks), (found, best))
-        )
-        return progress(current, numbers, picks, best)
+        current, new, found = _round(current, original, numbers, overlaps, steps, rules)
 
-    def finish(_: Size, count: Size, *kept: Value) -> Sequence[Value]:
-        return fill(count, *(x.reshape([rows, limit]) for x in kept[2:]))
+        def placed_from(first: Value | int, x: Value, length: Size, old: Operand) -> Value:
+            step = iota([rows, length], 1, INT32) - first
+            return where(within(step, steps), take_in_rows(x, step), old)
 
-    first = where(scores > rules.least_score, scores, GONE)
-    return in_rounds(progress(first, iota(scores.shape, 1, INT32), *none), advance, finish)
+        done = _tally(best)
+        picks, best = placed_from(done, new, limit, picks), placed_from(done, found, limit, best)
+        new = placed_from(0, where(found > GONE, new, -1), _BLOCK, -1)
+        return progress(current, numbers, picks, best, new)
+
+    def finish(_: Size, count: Size, __: Size, *kept: Value) -> Sequence[Value]:
+        return fill(count, *(x.reshape([rows, limit]) for x in kept[2:4]))
+
+    first, nothing = (
+        where(scores > rules.least_score, scores, GONE),
+        full([rows, _BLOCK], -1, INT32),
+    )
+    return in_rounds(progress(first, iota(scores.shape, 1, INT32), *none, nothing), advance, finish)
 
 
 def _first(x: Value, count: Size, length: Size) -> Value:
@@ -238,9 +296,8 @@ def suppression_by_table(
     count = of_rank(scores, 1).size
     require_shape("overlaps", table, (count, count))
 
-    def overlaps(numbers: Value) -> Callable[[Value], Value]:
-        flat, starts = table.reshape([table.size]), numbers.cast(INT64) * count
-        return lambda picked: flat.take(starts + take_in_rows(numbers, picked).cast(INT64), 0)
+    def overlaps(numbers: Value, picks: Value) -> Value:
+        return table.reshape([table.size]).take(numbers.cast(INT64) * count + picks.cast(INT64), 0)
 
     rules = Rules(_number(most_overlap), _number(least_score))
     return _suppress(scores, overlaps, most, rules, pads=False)[:1]
@@ -268,6 +325,7 @@ def combined_suppression(
     steps, own = least(each, count), boxes.shape[2]
 
     def boxes_at(image: Value, label: Value, numbers: Value) -> Value:
+        image, label = (x.reshape([*x.shape, *[1] * (numbers.rank - 2)]) for x in (image, label))
         place = image * count + numbers.cast(INT64)
         table = boxes.reshape([batch * count * own, 4])
         return table.take(place if own == 1 else place * own + label, 0)

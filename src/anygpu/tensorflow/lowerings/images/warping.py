@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anygpu.ir.compose import concat, full, iota, maximum, minimum, narrow, scatter, where, within
 from anygpu.ir.dtypes import FLOAT32, INT32, INT64, DType
@@ -18,6 +18,8 @@ from anygpu.tensorflow.lowerings.data_errors import (
 )
 from anygpu.tensorflow.lowerings.math.elementwise import is_finite
 from anygpu.tensorflow.lowerings.registry import Attributes, Static, lowers, require
+
+_FEW_CHANNELS = 16  # fewer fill no vector
 
 
 def _columns(table: Value) -> list[Value]:
@@ -149,6 +151,7 @@ class _Crops:
     image: Value
     y: Value
     x: Value
+    channel: Value | None = None  # of each column, if there is one for each channel
 
     @staticmethod
     def of(shape: Shape, boxes: Value, indices: Value, grid: list[Size]) -> _Crops:
@@ -174,10 +177,23 @@ class _Crops:
         on_image = _is_inside(self.y, self.shape[1]) & _is_inside(self.x, self.shape[2])
         return on_image & within(self.image, self.shape[0])
 
+    def by_channel(self) -> _Crops:
+        """Rows are then long, and no offset is stored for a pixel."""
+        (count, _, columns), channels = self.x.shape, self.shape[3]
+        x = _by_channel(self.x).broadcast([count, 1, columns, channels])
+        channel = iota([columns, channels], 1).reshape([columns * channels])
+        return replace(self, x=x.reshape([count, 1, channel.size]), channel=channel)
+
+    def read(self, images: Value, y: Value, x: Value) -> Value:
+        if self.channel is not None:
+            batch, height, width, channels = images.shape
+            images = images.reshape([batch, height, width * channels, 1])
+            x = x.cast(INT64) * channels + self.channel
+        return _pixels(images, self.image, y, x).cast(FLOAT32)
+
     def corners(self, images: Value) -> list[Value]:
         """Top left, top right, bottom left and bottom right."""
-        pairs = itertools.product(_ends(self.y), _ends(self.x))
-        return [_pixels(images, self.image, y, x).cast(FLOAT32) for y, x in pairs]
+        return [self.read(images, y, x) for y, x in itertools.product(_ends(self.y), _ends(self.x))]
 
 
 def _ends(position: Value) -> tuple[Value, Value]:
@@ -202,13 +218,17 @@ def crop_and_resize(
     method: str,
     extrapolation_value: float,
 ) -> Value:
-    crops = _Crops.of(of_rank(images, 4).shape, boxes, indices, vector(size, 2))
+    grid, channels = vector(size, 2), of_rank(images, 4).shape[3]
+    crops = _Crops.of(images.shape, boxes, indices, grid)
+    if 1 < channels < _FEW_CHANNELS:
+        crops = crops.by_channel()
     if method == "nearest":
-        sampled = _pixels(images, crops.image, _rounded(crops.y), _rounded(crops.x)).cast(FLOAT32)
+        sampled = crops.read(images, _rounded(crops.y), _rounded(crops.x))
     else:
         a, b, c, d = crops.corners(images)
         sampled = _between(_between(a, b, crops.x), _between(c, d, crops.x), crops.y)
-    return where(_by_channel(crops.is_inside), sampled, extrapolation_value)
+    sampled = where(_by_channel(crops.is_inside), sampled, extrapolation_value)
+    return sampled.reshape([indices.size, *grid, channels])
 
 
 def _crops_of(dy: Value, shape: Shape, boxes: Value, indices: Value) -> _Crops:
