@@ -143,3 +143,10 @@ def test_taking_the_value_of_a_size_fixes_it():
     assert [Valuation([3, n]).satisfies(scope.guards.values()) for n in (5, 6)] == [True, False]
     with pytest.raises(Undecided):
         int(names["i"])
+
+
+def test_blocks_that_are_put_in_front_of_a_batch_come_back_out():
+    _, names = symbolic((3, 5))
+    block = Axis("image", 4 * names["s0"]).expr() // names["s0"]
+    assert same((2 * names["j"] + block // 2) // 2, names["j"])
+    assert not never_negative(2 - block)

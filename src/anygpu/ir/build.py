@@ -31,8 +31,9 @@ from anygpu.ir.graph import (
     SortNode,
     TakeNode,
     ViewNode,
+    sizes_in,
 )
-from anygpu.ir.symbolic.positions import at, axes, ravel, unravel
+from anygpu.ir.symbolic.positions import MOST_ATOMS, at, atom_count, axes, ravel, unravel
 from anygpu.ir.symbolic.ranges import fits
 from anygpu.ir.symbolic.sizes import (
     Call,
@@ -151,14 +152,15 @@ def view(x: Node, shape: Sequence[Size], coordinates: Sequence[Size]) -> Node:
     new = _checked(shape)
     if isinstance(x, ConstantNode) or is_empty(new):
         return constant(x.number if isinstance(x, ConstantNode) else 0, x.dtype, new)
-    if isinstance(x, IndexNode):
-        return index(new, at([x.position], x.shape, coordinates)[0])
+    if isinstance(x, (IndexNode, ViewNode)):
+        moved = at(sizes_in(x), x.shape, coordinates)
+        if atom_count(*moved) > max(MOST_ATOMS, atom_count(*sizes_in(x))):
+            return ViewNode((x,), new, x.dtype, tuple(coordinates))
+        return index(new, moved[0]) if x.op is Op.INDEX else view(x.operands[0], new, moved)
     if x.op is Op.CAST and x.operands[0].op is Op.INDEX:
         return cast(view(x.operands[0], new, coordinates), x.dtype)
     if x.op is Op.RESHAPE and (source := x.operands[0]).op is Op.VIEW and splits(source, x):
         return view(source, new, unravel(ravel(coordinates, x.shape), source.shape))
-    if isinstance(x, ViewNode):
-        return view(x.operands[0], new, at(x.coordinates, x.shape, coordinates))
     if same(product(new), x.size) and same(ravel(coordinates, x.shape), ravel(axes(new), new)):
         return reshape(x, new)
     return ViewNode((x,), new, x.dtype, tuple(coordinates))

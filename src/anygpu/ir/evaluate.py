@@ -40,7 +40,16 @@ from anygpu.ir.graph import (
 from anygpu.ir.library.convolution import DIRECT, written_out
 from anygpu.ir.loops import Loop, LoopNode, at_iteration
 from anygpu.ir.symbolic.ranges import fits, wrapped
-from anygpu.ir.symbolic.sizes import Axis, Expr, Iteration, Size, Undecided, fold, leaves
+from anygpu.ir.symbolic.sizes import (
+    Axis,
+    Expr,
+    Iteration,
+    Size,
+    Undecided,
+    fold,
+    is_too_long,
+    leaves,
+)
 
 _CALLS = {
     "//": np.floor_divide,
@@ -54,7 +63,6 @@ _ON_SIZES = frozenset(
     """add subtract multiply divide remainder negate abs minimum maximum less less_equal equal
     not_equal select""".split()
 )
-_LONGEST_SIZE = 2000  # characters; repeated arithmetic can double an expression each time
 
 
 def evaluate(roots: Sequence[Node], given: Mapping[Node, Array] | None = None) -> list[Array]:
@@ -88,7 +96,7 @@ def _typed(result: Any, node: Node) -> Array:
 
 def _in_range(element: Size, dtype: DType) -> Size:
     """A size that would wrap is specialised on. If it varies by position, that is `Undecided`."""
-    if isinstance(element, Expr) and len(element.key) <= _LONGEST_SIZE and fits(element, dtype):
+    if isinstance(element, Expr) and not is_too_long(element) and fits(element, dtype):
         return element
     return wrapped(int(element), dtype)
 

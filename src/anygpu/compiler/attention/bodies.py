@@ -18,7 +18,7 @@ from anygpu.ir.graph import (
     function_of,
     in_order,
 )
-from anygpu.ir.symbolic.positions import at, axes, ravel, unravel
+from anygpu.ir.symbolic.positions import MOST_ATOMS, at, atom_count, axes, ravel, unravel
 from anygpu.ir.symbolic.sizes import Shape, Size, hint, leaves, product, same
 from anygpu.ir.value import Value
 from anygpu.kernels.work import roughly_within
@@ -142,7 +142,7 @@ def _is_random(node: Node) -> bool:
 
 def behind_moves(node: Node, place: Shape) -> tuple[Node, Shape]:
     """The node that views and reshapes take an element from, and its coordinates there."""
-    while node.op in _MOVES:
+    while node.op in _MOVES and atom_count(*place) <= MOST_ATOMS:
         source = node.operands[0]
         if isinstance(node, ViewNode):
             place = at(node.coordinates, node.shape, place)

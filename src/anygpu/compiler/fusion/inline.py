@@ -57,6 +57,25 @@ class Memory:
         return Memory({**self.buffers, **buffers}, outer, {**self.windows, **windows})
 
 
+def source_offset(view: ViewNode, offset: Size) -> Size:
+    """Where an element of a view is in its operand."""
+    coordinates = at(view.coordinates, view.shape, unravel(offset, view.shape))
+    return ravel(coordinates, view.operands[0].shape)
+
+
+def index_offset(take: TakeNode, offset: Size) -> Size:
+    """Where the index is that chooses an element."""
+    indices, coordinates = take.operands[1], unravel(offset, take.shape)
+    return ravel(coordinates[take.axis : take.axis + indices.rank], indices.shape)
+
+
+def taken_offset(take: TakeNode, offset: Size, chosen: Size) -> Size:
+    """Where an element is in the table, if its index is `chosen`."""
+    (table, indices), coordinates = take.operands, unravel(offset, take.shape)
+    before, after = coordinates[: take.axis], coordinates[take.axis + indices.rank :]
+    return ravel((*before, chosen, *after), table.shape)
+
+
 class Inliner:
     def __init__(self, memory: Memory, prefix: str = "lookup") -> None:
         """Two inliners whose offsets meet need different prefixes for their lookups' names."""
@@ -105,8 +124,7 @@ class Inliner:
             case ReshapeNode():
                 return self.read(node.operands[0], offset)
             case ViewNode():
-                coordinates = at(node.coordinates, node.shape, unravel(offset, node.shape))
-                return self.read(node.operands[0], ravel(coordinates, node.operands[0].shape))
+                return self.read(node.operands[0], source_offset(node, offset))
             case TakeNode():
                 return self._take(node, offset)
         operands = tuple(self.read(operand, offset) for operand in node.operands)
@@ -119,15 +137,12 @@ class Inliner:
         return (Cast if node.op is Op.CAST else Bitcast)(node.dtype, operands)
 
     def _take(self, node: TakeNode, offset: Size) -> Element:
-        (source, indices), axis = node.operands, node.axis
-        coordinates, end = unravel(offset, node.shape), axis + indices.rank
-        chosen = self.read(indices, ravel(coordinates[axis:end], indices.shape))
+        table, indices = node.operands
+        chosen = self.read(indices, index_offset(node, offset))
         self._lookups += 1
         name = f"{self._prefix}{self._lookups}"
-        lookup = Lookup(name, as_factor(source.shape[axis]), chosen).expr()
-        return self.read(
-            source, ravel((*coordinates[:axis], lookup, *coordinates[end:]), source.shape)
-        )
+        lookup = Lookup(name, as_factor(table.shape[node.axis]), chosen).expr()
+        return self.read(table, taken_offset(node, offset, lookup))
 
 
 def _size_of(element: Element) -> Size | None:

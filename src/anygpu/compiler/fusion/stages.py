@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
+from anygpu.compiler.fusion.long_offsets import chain_breaks
 from anygpu.ir.build import splits
 from anygpu.ir.dtypes import BOOL
 from anygpu.ir.graph import WITH_RESULTS, LiteralNode, Node, Op, function_of, sizes_in
@@ -34,7 +35,14 @@ def is_given(node: Node) -> bool:
 
 def find_stages(nodes: Sequence[Node], required: Collection[Node]) -> dict[Node, Reads]:
     """The stages in order, each with its reads."""
-    stages = _worth_storing(nodes, required)
+    stages = _with_reads(nodes, _worth_storing(nodes, required))
+    while breaks := chain_breaks(nodes, stages):
+        stages = _with_reads(nodes, {*stages, *breaks})
+    return stages
+
+
+def _with_reads(nodes: Sequence[Node], stages: set[Node]) -> dict[Node, Reads]:
+    """A node that reads too much, or ends too long a computation, becomes a stage too."""
     reads: dict[Node, Reads] = {}
     depth: dict[Node, int] = {}
     for node in nodes:

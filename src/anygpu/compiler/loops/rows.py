@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 
 from anygpu.ir.graph import ConcatNode, ContractNode, Node, Op, ReduceNode, TakeNode, ViewNode
 from anygpu.ir.loops import OpenLoop
-from anygpu.ir.symbolic.positions import at, axes, ravel, unravel
+from anygpu.ir.symbolic.positions import MOST_ATOMS, at, atom_count, axes, ravel, unravel
 from anygpu.ir.symbolic.sizes import Axis, Shape, Size, as_factor, product, same
 
 
@@ -35,8 +35,8 @@ def in_row(shape: Shape, rows: Size, prefix: str = "i") -> tuple[Size, tuple[Siz
 
 
 def behind_views(node: Node, offset: Size) -> tuple[Node, Size]:
-    """Where an element really is."""
-    while node.op in (Op.VIEW, Op.RESHAPE):
+    """Where an element really is, as far as a position of moderate length can tell."""
+    while node.op in (Op.VIEW, Op.RESHAPE) and atom_count(offset) <= MOST_ATOMS:
         ((node, offset),) = _reads(node, offset)
     return node, offset
 

@@ -10,10 +10,22 @@ from anygpu.ir.symbolic.sizes import (
     Shape,
     Size,
     as_factor,
+    by_position,
     remembered,
     same,
     substitute,
 )
+
+# A view repeats the position that it is given in each of its coordinates, so along a chain whose
+# divisions do not cancel, positions grow exponentially. Nothing composes views beyond this.
+MOST_ATOMS = 64
+
+
+@remembered
+def atom_count(*positions: Size) -> int:
+    """The axes, and the functions of them, that the positions have when written out in full."""
+    atoms = (atom for x in positions for varying in by_position(x) for atom in varying)
+    return sum(1 + atom_count(*atom.operands) for atom in atoms)
 
 
 @remembered

@@ -25,6 +25,7 @@ _R = TypeVar("_R")
 # Stands for the memo of an expression without symbols, which belongs to no scope. It stays empty.
 _SHARED = cast(Memo, MappingProxyType({}))
 _MOST_REMEMBERED = 1 << 17
+_LONGEST = 2000  # characters
 
 
 class _Arguments(tuple[object, ...]):
@@ -315,6 +316,11 @@ def varies(size: Size) -> bool:
     return isinstance(size, Expr) and size.varies
 
 
+def is_too_long(size: Size) -> bool:
+    """Repeated arithmetic can double an expression each time. Such a size is better fixed."""
+    return isinstance(size, Expr) and len(size.key) > _LONGEST
+
+
 def same(a: Size, b: Size) -> bool:
     """Whether two sizes are the same expression, and so equal whatever the symbols are."""
     return a is b or str(a) == str(b)
@@ -481,7 +487,10 @@ def _highest_atom(atom: Atom) -> Size | None:
         return None
     if atom.function == "max":
         return greatest(top, right)
-    return top // right if never_negative(right) else None
+    if not never_negative(right):
+        return None
+    whole, rest = _divide(top + 1, right)
+    return whole - 1 if same(rest, 0) else top // right
 
 
 def _factored(position: Size, divisor: int) -> tuple[int, Size, Size] | None:

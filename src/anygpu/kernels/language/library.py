@@ -81,6 +81,16 @@ def _horner(x: str, coefficients: str) -> str:
     return "\n".join([f"  float$ series = {first}f;", *steps])
 
 
+def floor_division(name: str) -> str:
+    """For positions that may be negative, since C rounds towards zero. Written in place, these
+    would repeat their operands."""
+    return f"""
+{name} floor_remainder_{name}({name} a, {name} b) {{ return (a % b + b) % b; }}
+{name} floor_quotient_{name}({name} a, {name} b) {{
+  return (a - floor_remainder_{name}(a, b)) / b;
+}}"""
+
+
 # In a helper, `$` stands for the vector width, and is empty for scalars.
 HELPERS = {
     "float16_from_bits": """

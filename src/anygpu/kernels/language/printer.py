@@ -19,6 +19,7 @@ from anygpu.ir.symbolic.sizes import (
     never_negative,
     same,
 )
+from anygpu.kernels.language.library import floor_division
 from anygpu.kernels.language.types import INDEX, Type, memory_type
 from anygpu.kernels.language.values import Call, Lanes, Name, Number, Operation, Position, Value
 from anygpu.kernels.profile import Profile
@@ -38,6 +39,7 @@ _BINARY = {  # the level of the result, and the least of each operand
     **dict.fromkeys(("*", "/", "//", "%"), (_PRODUCT, _PRODUCT, _PREFIX)),
 }
 _PROMOTED = frozenset(map(Type, ("char", "uchar", "short", "ushort")))  # C computes these as int
+_FLOORED = {"//": "floor_quotient", "%": "floor_remainder"}  # see `floor_division`
 _PRAGMAS = {"fully": "#pragma unroll", "rolled": "ROLLED"}
 
 
@@ -276,17 +278,19 @@ class Printer:
             return atom.name
         assert isinstance(atom, sizes.Call)
         texts = [self._position(operand, type_, axes) for operand in atom.operands]
-        if atom.function in ("min", "max"):
-            cast = type_name(type_)
-            return f"{atom.function}(({cast})({texts[0]}), ({cast})({texts[1]}))"
-        a, b = (text if text.isidentifier() or text.isdigit() else f"({text})" for text in texts)
-        if all(map(never_negative, atom.operands)):
+        function = atom.function
+        if function in _FLOORED and all(map(never_negative, atom.operands)):
+            a, b = (x if x.isidentifier() or x.isdigit() else f"({x})" for x in texts)
             if self._unsigned and type_ == INDEX:
                 divisor = b if b.isdigit() else f"(uindex){b}"
-                return f"(index)((uindex){a} {atom.function[0]} {divisor})"
-            return f"({a} {atom.function[0]} {b})"
-        floored = f"(({a} % {b} + {b}) % {b})"  # C rounds towards zero
-        return floored if atom.function == "%" else f"(({a} - {floored}) / {b})"
+                return f"(index)((uindex){a} {function[0]} {divisor})"
+            return f"({a} {function[0]} {b})"
+        cast = type_name(type_)
+        if function in _FLOORED:
+            for scalar in ("int", "long") if type_.scalar == "index" else (type_.scalar,):
+                self._definitions[floor_division(scalar + suffix(type_.width))] = None
+            function = f"JOIN({_FLOORED[function]}_, {cast})"
+        return f"{function}(({cast})({texts[0]}), ({cast})({texts[1]}))"
 
 
 def local_arrays(sections: Iterable[Section]) -> dict[str, None]:

@@ -22,9 +22,6 @@ _DECLARING = {
     "Placeholder": "shape",
     "PlaceholderWithDefault": "shape",
 }
-# These put positions in front of the batch. Undoing that divides by its size, which simplifies only
-# for a number: along a chain of dilated convolutions, a symbol's expressions grow exponentially.
-_INTERLEAVING = frozenset({"SpaceToBatch", "SpaceToBatchND", "BatchToSpace", "BatchToSpaceND"})
 
 
 def _declares_unknown(node: Any) -> bool:
@@ -42,8 +39,6 @@ class UnknownSizes:
         self._shapes = shapes
         self._inputs = [x.name for x in graph.node if _declares_unknown(x)]
         self._counting = [x.name for x in graph.node if x.op in data_sizes.OPS]
-        if any(x.op in _INTERLEAVING for x in graph.node):
-            self._inputs, self._counting = [], []
         self._measured = {
             (x.name, port): source_of(name)
             for x in graph.node

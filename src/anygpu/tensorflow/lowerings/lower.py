@@ -10,7 +10,7 @@ from anygpu.ir.dtypes import Array
 from anygpu.ir.evaluate import evaluate
 from anygpu.ir.graph import Invalid, Node, Op, in_order
 from anygpu.ir.library.complex import Complex, as_held, unpacked
-from anygpu.ir.symbolic.sizes import Undecided
+from anygpu.ir.symbolic.sizes import Undecided, is_too_long
 from anygpu.ir.value import Value
 from anygpu.tensorflow.api.cluster_ops import IF, WHILE
 from anygpu.tensorflow.api.nodes import (
@@ -137,6 +137,8 @@ def lower(
         dtype = as_held((), HELD_TYPES[tf_type])[1]
         if result.dtype not in (dtype, dtypes.computed_in(dtype)):
             raise Invalid(f"{operation.op} gives {result} where {dtype} is expected")
+        if any(map(is_too_long, result.shape)):
+            result = result.reshape([int(x) if is_too_long(x) else x for x in result.shape])
         outputs.append(result.cast(dtype))
     known = all(
         kind == "Shaped" or (isinstance(x, Value) and is_known(x.node))
