@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from anygpu.ir.symbolic.positions import Place
 from anygpu.ir.symbolic.ranges import fits, magnitudes, wrapped
 from anygpu.ir.symbolic.sizes import (
     Axis,
@@ -20,6 +21,7 @@ from anygpu.ir.symbolic.sizes import (
     least,
     never_negative,
     same,
+    same_shape,
     substitute,
 )
 from anygpu.ir.symbolic.valuation import Valuation
@@ -150,3 +152,17 @@ def test_blocks_that_are_put_in_front_of_a_batch_come_back_out():
     block = Axis("image", 4 * names["s0"]).expr() // names["s0"]
     assert same((2 * names["j"] + block // 2) // 2, names["j"])
     assert not never_negative(2 - block)
+
+
+def test_a_size_that_is_rounded_up_keeps_its_sign():
+    _, names = symbolic((3, 5))
+    assert same(-(-names["s0"] // 4), ceil_div(names["s0"], 4))
+
+
+def test_a_place_keeps_the_coordinates_that_a_reshape_leaves_alone():
+    """Nothing but the place shows that the last one is within its axis."""
+    _, names = symbolic((3, 5))
+    s0, s1, i, j = names.values()
+    place = Place((j, i, column := i * j), (4, s0, s1 + 2))
+    assert same_shape(place.within((4 * s0, 1, s1 + 2)), (j * s0 + i, 0, column))
+    assert same_shape(place.within((2, 2, s0, s1 + 2)), (j // 2, j % 2, i, column))

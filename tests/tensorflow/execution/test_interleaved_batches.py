@@ -6,10 +6,11 @@ import pytest
 import tensorflow as tf
 from against_cpu import assert_as_on_the_cpu, noise, with_gradients
 
+SLOW = pytest.mark.slow
 LARGEST_KERNEL = 100_000  # characters
 
 
-def residual_chain(channels, rates, rank=2):
+def residual_chain(channels, rates, rank):
     filters = [noise(*[3] * rank, channels, channels) / channels for _ in rates]
 
     def function(x):
@@ -21,15 +22,23 @@ def residual_chain(channels, rates, rank=2):
 
 
 @pytest.mark.parametrize(
-    ("channels", "side", "wrap"),
-    [(4, 7, lambda x: x), pytest.param(64, 30, with_gradients, marks=pytest.mark.slow)],
-    ids=["direct", "winograd"],
+    ("declared", "sides", "wrap"),
+    [
+        pytest.param([7, 7, 4], [(7, 7)] * 3, lambda x: x, id="batches"),
+        pytest.param([None, 4], [(21,), (32,), (18,)], lambda x: x, id="lengths"),
+        pytest.param([30, 30, 64], [(30, 30)] * 3, with_gradients, id="winograd", marks=SLOW),
+        pytest.param(
+            [None, None, 64], [(31, 30), (29, 32), (40, 27)], with_gradients, id="open", marks=SLOW
+        ),
+    ],
 )
-def test_any_batch_size_shares_one_small_program(gpu, programs, channels, side, wrap):
+def test_all_sizes_share_one_small_program(gpu, programs, declared, sides, wrap):
+    channels = declared[-1]
+    function = wrap(residual_chain(channels, [2, 2, 4], len(sides[0])))
+
     def work():
-        spec = tf.TensorSpec([None, side, side, channels])
-        step = tf.function(wrap(residual_chain(channels, [2, 2, 4])), [spec])
-        return [step(noise(rows, side, side, channels)) for rows in (3, 2, 4)]
+        step = tf.function(function, [tf.TensorSpec([None, *declared])])
+        return [step(noise(n, *x, channels)) for n, x in zip((3, 2, 4), sides, strict=True)]
 
     assert_as_on_the_cpu(gpu, work)
     (program,) = programs

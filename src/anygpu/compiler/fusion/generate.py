@@ -22,7 +22,7 @@ from anygpu.ir.graph import (
     ScatterNode,
     SortNode,
 )
-from anygpu.ir.symbolic.positions import axes, ravel, unravel
+from anygpu.ir.symbolic.positions import Place, axes, ravel, unravel
 from anygpu.ir.symbolic.sizes import Axis, Shape, Size, as_factor, least, product, same
 from anygpu.kernels.schedules.shared.recurrence import CrossRowDependence
 from anygpu.kernels.schedules.shared.rows import Phase, Rows, row_number
@@ -192,7 +192,7 @@ class _Group:
         return offset, loops_of(coordinates)
 
     def read(self, node: Node, *coordinates: Size) -> Element:
-        return self.inliner.read(node, ravel(coordinates, node.shape))
+        return self.inliner.read_at(node, Place(coordinates, node.shape))
 
     def stores(
         self,
@@ -208,7 +208,7 @@ class _Group:
             elif node.op in (Op.REDUCE, Op.CONTRACT):
                 element = Total(node.dtype, index=k)
             else:
-                element = self.inliner.compute(node, offset)
+                element = self.inliner.compute(node, Place.flat(offset))
             self.inliner.provide(node, offset, element)
             if node in self.memory.buffers:
                 found.append(Store(*self.memory.place(node, offset), element))

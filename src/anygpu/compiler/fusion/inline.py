@@ -18,7 +18,7 @@ from anygpu.ir.graph import (
     ViewNode,
 )
 from anygpu.ir.loops import LoopNode
-from anygpu.ir.symbolic.positions import at, ravel, unravel
+from anygpu.ir.symbolic.positions import Place, at
 from anygpu.ir.symbolic.sizes import Expr, Size, as_factor, never_negative, product
 from anygpu.kernels.work import (
     Apply,
@@ -57,23 +57,22 @@ class Memory:
         return Memory({**self.buffers, **buffers}, outer, {**self.windows, **windows})
 
 
-def source_offset(view: ViewNode, offset: Size) -> Size:
+def source_place(view: ViewNode, place: Place) -> Place:
     """Where an element of a view is in its operand."""
-    coordinates = at(view.coordinates, view.shape, unravel(offset, view.shape))
-    return ravel(coordinates, view.operands[0].shape)
+    return Place(at(view.coordinates, view.shape, place.within(view.shape)), view.operands[0].shape)
 
 
-def index_offset(take: TakeNode, offset: Size) -> Size:
+def index_place(take: TakeNode, place: Place) -> Place:
     """Where the index is that chooses an element."""
-    indices, coordinates = take.operands[1], unravel(offset, take.shape)
-    return ravel(coordinates[take.axis : take.axis + indices.rank], indices.shape)
+    indices = take.operands[1]
+    return Place(place.within(take.shape)[take.axis : take.axis + indices.rank], indices.shape)
 
 
-def taken_offset(take: TakeNode, offset: Size, chosen: Size) -> Size:
+def taken_place(take: TakeNode, place: Place, chosen: Size) -> Place:
     """Where an element is in the table, if its index is `chosen`."""
-    (table, indices), coordinates = take.operands, unravel(offset, take.shape)
+    (table, indices), coordinates = take.operands, place.within(take.shape)
     before, after = coordinates[: take.axis], coordinates[take.axis + indices.rank :]
-    return ravel((*before, chosen, *after), table.shape)
+    return Place((*before, chosen, *after), table.shape)
 
 
 class Inliner:
@@ -91,14 +90,17 @@ class Inliner:
 
     def read(self, node: Node, offset: Size) -> Element:
         """The element at a row-major offset."""
+        return self.read_at(node, Place.flat(offset))
+
+    def read_at(self, node: Node, place: Place) -> Element:
         while node in self._memory.outer:
             node = self._memory.outer[node]
-        key = (node, str(offset))
+        key = (node, str(offset := place.offset))
         if key not in self._elements:
             if node in self._memory.buffers:
                 self._elements[key] = load(*self._memory.place(node, offset))
             else:
-                self._elements[key] = self._shared(_decided(self.compute(node, offset)))
+                self._elements[key] = self._shared(_decided(self.compute(node, place)))
         return self._elements[key]
 
     def _shared(self, element: Element) -> Element:
@@ -113,21 +115,21 @@ class Inliner:
         self._is_indexing.add(found)
         return found
 
-    def compute(self, node: Node, offset: Size) -> Element:
+    def compute(self, node: Node, place: Place) -> Element:
         match node:
             case ConstantNode():
                 return _number(node.number.item(), node.dtype)
             case LiteralNode():
-                return _choice(node, offset)
+                return _choice(node, place.offset)
             case IndexNode():
-                return _position(at([node.position], node.shape, unravel(offset, node.shape))[0])
+                return _position(at([node.position], node.shape, place.within(node.shape))[0])
             case ReshapeNode():
-                return self.read(node.operands[0], offset)
+                return self.read_at(node.operands[0], place)
             case ViewNode():
-                return self.read(node.operands[0], source_offset(node, offset))
+                return self.read_at(node.operands[0], source_place(node, place))
             case TakeNode():
-                return self._take(node, offset)
-        operands = tuple(self.read(operand, offset) for operand in node.operands)
+                return self._take(node, place)
+        operands = tuple(self.read_at(operand, place) for operand in node.operands)
         if isinstance(node, ApplyNode):
             # TensorFlow orders these by their names, which would give like layers unlike kernels.
             if node.function in ("add", "multiply") and isinstance(operands[0], Constant):
@@ -136,13 +138,13 @@ class Inliner:
         assert node.op in (Op.CAST, Op.BITCAST), f"{node.op} cannot be inlined"
         return (Cast if node.op is Op.CAST else Bitcast)(node.dtype, operands)
 
-    def _take(self, node: TakeNode, offset: Size) -> Element:
+    def _take(self, node: TakeNode, place: Place) -> Element:
         table, indices = node.operands
-        chosen = self.read(indices, index_offset(node, offset))
+        chosen = self.read_at(indices, index_place(node, place))
         self._lookups += 1
         name = f"{self._prefix}{self._lookups}"
         lookup = Lookup(name, as_factor(table.shape[node.axis]), chosen).expr()
-        return self.read(table, taken_offset(node, offset, lookup))
+        return self.read_at(table, taken_place(node, place, lookup))
 
 
 def _size_of(element: Element) -> Size | None:

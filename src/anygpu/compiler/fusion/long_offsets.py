@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Sequence
 
-from anygpu.compiler.fusion.inline import index_offset, source_offset, taken_offset
+from anygpu.compiler.fusion.inline import index_place, source_place, taken_place
 from anygpu.ir.graph import Node, Op, TakeNode, ViewNode
-from anygpu.ir.symbolic.positions import MOST_ATOMS, atom_count, axes, ravel
-from anygpu.ir.symbolic.sizes import Size
+from anygpu.ir.symbolic.positions import MOST_ATOMS, Place, atom_count, axes
 
 _MOVES = (Op.VIEW, Op.TAKE)
 _IN_PLACE = (Op.APPLY, Op.CAST, Op.BITCAST, Op.RESHAPE)
@@ -22,28 +21,29 @@ def chain_breaks(nodes: Sequence[Node], stages: Container[Node]) -> list[Node]:
         below = max((moves[x] for x in node.operands if x not in stages), default=0)
         moves[node] = below + (node.op in _MOVES)
     breaks = []
-    offsets: dict[Node, dict[str, Size]] = defaultdict(dict)  # at which each node is inlined
+    places: dict[Node, dict[str, Place]] = defaultdict(dict)  # at which each node is inlined
     for node in reversed(nodes):
-        own = list(offsets.pop(node, {}).values())
-        is_long = any(atom_count(x) > MOST_ATOMS for x in own)
+        own = list(places.pop(node, {}).values())
+        is_long = any(atom_count(x.offset) > MOST_ATOMS for x in own)
         if is_long:
             breaks.append(node)
         if is_long or node in stages:
-            own = [_any_offset(node)] if moves[node] > _FEW_MOVES else []
+            own = [_anywhere(node)] if moves[node] > _FEW_MOVES else []
         for k, operand in enumerate(node.operands if own else ()):
             if moves[operand] and operand not in stages:
-                offsets[operand] |= {str(x): x for x in (_passed_on(node, k, at) for at in own)}
+                passed = (_passed_on(node, k, place) for place in own)
+                places[operand] |= {str(x.offset): x for x in passed}
     return breaks
 
 
-def _any_offset(node: Node) -> Size:
-    return ravel(axes(node.shape, "i"), node.shape)
+def _anywhere(node: Node) -> Place:
+    return Place(axes(node.shape, "i"), node.shape)
 
 
-def _passed_on(node: Node, operand: int, offset: Size) -> Size:
+def _passed_on(node: Node, operand: int, place: Place) -> Place:
     if isinstance(node, ViewNode):
-        return source_offset(node, offset)
+        return source_place(node, place)
     if isinstance(node, TakeNode):
         chosen = axes(node.operands[0].shape, "any")[node.axis]
-        return index_offset(node, offset) if operand else taken_offset(node, offset, chosen)
-    return offset if node.op in _IN_PLACE else _any_offset(node.operands[operand])
+        return index_place(node, place) if operand else taken_place(node, place, chosen)
+    return place if node.op in _IN_PLACE else _anywhere(node.operands[operand])

@@ -22,7 +22,7 @@ from anygpu.compiler.loops.rows import width
 from anygpu.ir.dtypes import FLOATS
 from anygpu.ir.graph import ConcatNode, Node, Op, is_widening
 from anygpu.ir.loops import LoopNode, dependents, node_at_iteration
-from anygpu.ir.symbolic.positions import ravel, unravel
+from anygpu.ir.symbolic.positions import Place
 from anygpu.ir.symbolic.sizes import Axis, Iteration, Size, as_factor, never_negative, same
 from anygpu.kernels.schedules.shared.cell import Cell
 from anygpu.kernels.work import Buffer, Contraction, Element, Map, Store, Total, load
@@ -251,26 +251,26 @@ class _Reader(Inliner):
         super().__init__(phases.memory, f"lookup{phase}_")
         self._phases, self.phase, self.iteration, self._state = phases, phase, iteration, state
 
-    def compute(self, node: Node, offset: Size) -> Element:
+    def compute(self, node: Node, place: Place) -> Element:
         phases = self._phases
         if node not in phases.of:
-            return super().compute(node, offset)
+            return super().compute(node, place)
         if node in phases.first:
-            return self._state(node, offset)
+            return self._state(node, place.offset)
         if node in phases.homes and phases.of[node] < self.phase:
-            return phases.loaded(node, self.iteration, offset)
+            return phases.loaded(node, self.iteration, place.offset)
         if node.op is Op.CONTRACT:
             raise NotACell
         if isinstance(node, ConcatNode):
-            return self._piece(node, offset)
+            return self._piece(node, place)
         moved = node_at_iteration(node, phases.loop.iteration, self.iteration)
-        return super().compute(moved, offset)
+        return super().compute(moved, place)
 
-    def _piece(self, node: ConcatNode, offset: Size) -> Element:
-        at = list(unravel(offset, node.shape))
+    def _piece(self, node: ConcatNode, place: Place) -> Element:
+        at = list(place.within(node.shape))
         for piece in node.operands:
             length = piece.shape[node.axis]
             if never_negative(at[node.axis]) and never_negative(length - 1 - at[node.axis]):
-                return self.read(piece, ravel(at, piece.shape))
+                return self.read_at(piece, Place(tuple(at), piece.shape))
             at[node.axis] -= length
         raise NotACell

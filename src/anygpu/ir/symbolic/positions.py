@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from anygpu.ir.symbolic.sizes import (
     Atom,
@@ -11,6 +12,8 @@ from anygpu.ir.symbolic.sizes import (
     Size,
     as_factor,
     by_position,
+    hint,
+    product,
     remembered,
     same,
     substitute,
@@ -70,3 +73,37 @@ def unravel(offset: Size, shape: Shape) -> tuple[Size, ...]:
         coordinates.append(offset % extent)
         offset = offset // extent
     return (offset, *reversed(coordinates)) if shape else ()
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """An element's coordinates, which lie within the shape. Its offset alone would lose that
+    knowledge, and with it the way back to the coordinates without a division."""
+
+    coordinates: Shape
+    shape: Shape
+
+    @staticmethod
+    def flat(offset: Size) -> Place:
+        return Place((offset,), (1,))  # a first extent plays no part
+
+    @property
+    def offset(self) -> Size:
+        return _ravelled(self.coordinates, self.shape)
+
+    def within(self, shape: Shape) -> Shape:
+        """The coordinates of the same offset in another shape."""
+        return _regrouped(self.coordinates, self.shape, shape)
+
+
+@remembered
+def _regrouped(coordinates: Shape, old: Shape, new: Shape) -> Shape:
+    """Last axes that hold as many elements in both shapes are converted on their own."""
+    i, j = len(old) - 1, len(new) - 1
+    while i > 0 and j > 0:
+        a, b = product(old[i:]), product(new[j:])
+        if same(a, b):
+            last = unravel(ravel(coordinates[i:], old[i:]), new[j:])
+            return (*_regrouped(coordinates[:i], old[:i], new[:j]), *last)
+        i, j = (i - 1, j) if hint(a) < hint(b) else (i, j - 1)
+    return unravel(ravel(coordinates, old), new)

@@ -535,4 +535,9 @@ def _divide(numerator: Size, divisor: Size) -> tuple[Size, Size]:
         factor, coarse, fine = factored
         inner, left_over = _divide(coarse, divisor // factor)
         return quotient + inner, left_over * factor + fine
-    return quotient + Call("//", remainder, divisor).expr(), Call("%", remainder, divisor).expr()
+    falls = not varies(remainder) and all(c < 0 for m, c in terms_of(remainder).items() if m)
+    if falls and isinstance(divisor, int) and divisor > 0:  # rounding up keeps the signs known
+        quotient -= ceil_div(-remainder, divisor)
+    else:
+        quotient += Call("//", remainder, divisor).expr()
+    return quotient, Call("%", remainder, divisor).expr()
