@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from anygpu.ir.symbolic.sizes import Axis, ceil_div, least, product
+from anygpu.ir.symbolic.expected import expected, is_general
+from anygpu.ir.symbolic.sizes import Axis, ceil_div, hint, least, product, substitute
 from anygpu.kernels.language import Builder, Value, functions, memory_type
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.cpu.bands import each_row
+from anygpu.kernels.schedules.cpu.lookahead import is_far
 from anygpu.kernels.schedules.cpu.vectors import sweep, vector_width
 from anygpu.kernels.schedules.shared.emit import Emitter
 from anygpu.kernels.schedules.shared.totals import (
@@ -20,23 +22,48 @@ from anygpu.kernels.schedules.shared.totals import (
     new_totals,
 )
 from anygpu.kernels.section import Section
+from anygpu.kernels.work import Load, elements_of, stride
 
 _TASK = 32768  # elements for one work-item
-_COLUMNS = 512  # sums that one work-item keeps in its first-level cache
+_COLUMNS, _FAR_COLUMNS = 512, 3072  # sums that one work-item keeps in its first-level cache
+_LINES, _FEWEST_LINES = 512, 64  # in each of those sums
+_AHEAD = 1024  # elements between a prefetch and its use
+_LIGHT = 8  # elements in an operand that waits for memory, and not for arithmetic
 
 
 def choose(whole: Stage, by_rows: bool, profile: Profile) -> Method:
-    return Method(_TASK, _by_rows) if by_rows else Method(512, _by_columns)
+    if by_rows:
+        return Method(_TASK, _by_rows)
+    lines = _LINES
+    if not is_general(whole.elements) and _far(whole) and hint(whole.outputs) <= _FAR_COLUMNS:
+        # As in a vector times a matrix. Threads that share the lines each read memory in order.
+        lines = -(-hint(whole.length) // (4 * profile.compute_units))
+    return Method(min(max(lines, _FEWEST_LINES), _LINES), _by_columns)
+
+
+def _far(stage: Stage) -> list[Load]:
+    """The loads that a light sum waits for."""
+    elements = elements_of(stage.work.operands)
+    loads = [x for x in elements if isinstance(x, Load) and not x.operands and is_far(x.buffer)]
+    return loads if len(elements) <= _LIGHT else []
+
+
+def _prefetch(emitter: Emitter, loads: Sequence[Load], along: Axis, distance: int) -> None:
+    """Alone, a processor's own prefetcher gets half of the memory's speed."""
+    for load in loads if emitter.width > 1 else ():
+        offset = substitute(load.offset, emitter.renamed)
+        if (step := stride(offset, along)) is not None:
+            emitter.kernel.buffer(load.buffer).prefetch(offset + step * distance)
 
 
 def _by_rows(stage: Stage, title: str, profile: Profile) -> Section:
     kernel = Builder()
     with each_row(kernel, stage.work.axes, stage.outputs, _TASK // stage.length) as items:
-        reduce_row(kernel, stage, profile)
+        reduce_row(kernel, stage, profile, _far(stage))
     return kernel.finish(title, items, stage.effort)
 
 
-def reduce_row(kernel: Builder, stage: Stage, profile: Profile) -> None:
+def reduce_row(kernel: Builder, stage: Stage, profile: Profile, far: Sequence[Load] = ()) -> None:
     """Vectors run along the innermost reduced axis, and are folded at the row's end."""
     work, inner = stage.work, stage.work.reduced[-1]
     width = vector_width(profile, inner.extent, stage.dtype)
@@ -44,6 +71,7 @@ def reduce_row(kernel: Builder, stage: Stage, profile: Profile) -> None:
     with stage.loops(kernel, len(work.reduced) - 1):
         bounds = stage.bounds if len(work.reduced) == 1 else (0, inner.extent)
         for emitter in sweep(kernel, stage.renamed, inner, bounds, width):
+            _prefetch(emitter, far, inner, _AHEAD)
             accumulate(emitter, work, vectors if emitter.width > 1 else totals)
     for total, vector in zip(totals, vectors, strict=True):
         total.set(combined(work, total, folded(kernel, work, vector)))
@@ -54,12 +82,14 @@ def _by_columns(stage: Stage, title: str, profile: Profile) -> Section:
     """A work-item adds whole rows to a strip of totals, so memory is read in order."""
     kernel, work, dtype = Builder(), stage.work, stage.dtype
     *outer, inner = work.axes
-    piece = Axis("piece", ceil_div(inner.extent, _COLUMNS))
+    far = _far(stage)
+    columns = _wide_strip(stage, profile) if far else _COLUMNS
+    piece = Axis("piece", ceil_div(inner.extent, columns))
     items = product(axis.extent for axis in (*outer, piece))
     kernel.decode([*outer, piece], kernel.item(items))
-    start = piece.expr() * _COLUMNS
-    bounds, column = (start, least(start + _COLUMNS, inner.extent)), inner.expr() - start
-    held = min(inner.extent, _COLUMNS) if isinstance(inner.extent, int) else _COLUMNS
+    start = piece.expr() * columns
+    bounds, column = (start, least(start + columns, inner.extent)), inner.expr() - start
+    held = min(inner.extent, columns) if isinstance(inner.extent, int) else columns
     arrays = [kernel.array("totals", memory_type(dtype), held) for _ in work.operands]
     width = vector_width(profile, inner.extent, dtype)
 
@@ -77,8 +107,17 @@ def _by_columns(stage: Stage, title: str, profile: Profile) -> Section:
         keep([neutral_of(work, emitter.width)] * len(arrays))
     with stage.loops(kernel, len(work.reduced)):
         for emitter in across_the_strip():
+            _prefetch(emitter, far, work.reduced[-1], -(-_AHEAD // held))
             pairs = zip(current(emitter.width), map(emitter.value, work.operands), strict=True)
             keep([combined(work, total, value) for total, value in pairs])
     for emitter in across_the_strip():
         emitter.run(work.stores, *current(emitter.width))
     return kernel.finish(title, items, stage.effort)
+
+
+def _wide_strip(stage: Stage, profile: Profile) -> int:
+    """As many columns as leave each thread a strip."""
+    columns = expected(stage.work.axes[-1].extent)
+    shares = -(-profile.compute_units * columns // expected(stage.outputs))
+    pieces = shares * -(-columns // (shares * _FAR_COLUMNS))
+    return max(-(-columns // (16 * pieces)) * 16, _COLUMNS // 4)
