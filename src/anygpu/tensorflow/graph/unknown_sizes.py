@@ -14,6 +14,7 @@ from anygpu.tensorflow.subgraphs.subgraph import OpenSize, Tensor
 # equal have the same number.
 Shapes: TypeAlias = Callable[[str], Sequence[Sequence[int]]]
 
+_IMAGE_RANK = 4
 _DECLARING = {
     "_Arg": "_output_shapes",
     "IteratorGetNext": "output_shapes",
@@ -52,7 +53,10 @@ class UnknownSizes:
         found: dict[int, bool] = {}
         for name in (*self._inputs, *self._counting):
             for shape in self._shapes(name):
-                numbered = ((axis, size) for axis, size in enumerate(shape) if size < -1)
+                # An image's sides mostly stay, and as symbols they double the time of compiling.
+                is_image = name in self._inputs and len(shape) >= _IMAGE_RANK
+                early = shape[:1] if is_image else shape
+                numbered = ((axis, size) for axis, size in enumerate(early) if size < -1)
                 found |= {size: axis == 0 and name in self._inputs for axis, size in numbered}
         return found
 
