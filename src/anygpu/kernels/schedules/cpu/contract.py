@@ -115,6 +115,9 @@ def choose_blocking(
             vectors, rows = 3, profile.registers // 4
     if favours_within(m, 4, slack=2):
         rows = 4
+    elif rows > 8 and _reads_by_table(work, width):
+        options = (16, 12, 8) if 16 * vectors < profile.registers - 2 else (12, 8)
+        rows = next((x for x in options if ByTable.distances(work, x)), 8)
     deepest, room = 512 if profile.registers > 16 else 256, profile.local_bytes
     # Few rows soon use up a slab, so packing it must not wait for memory.
     has_few_rows = bool(far_loads([work.b], work.n)) and favours_within(m, _FEW_ROWS, slack=2)
@@ -181,15 +184,22 @@ def schedule(work: Contraction, title: str, profile: Profile) -> list[Section]:
     return [prepare, _Multiply(work, blocking, strips, profile).write(title, _WHOLE, k)]
 
 
-def _left_operand(work: Contraction, blocking: Blocking) -> InPlace:
+def _reads_by_table(work: Contraction, width: int) -> bool:
+    if not ByTable.takes(work):
+        return False
+    has_windows = not is_affine(work.a, work.k)
     if InBands.takes(work):
-        if InBands.gathers(work) and ByTable.takes(work):
-            return ByTable(work, blocking.rows, blocking.deepest)
+        return InBands.gathers(work) or (has_windows and work.a.kind == "load")
+    return has_windows and not Widened.takes(work, width)
+
+
+def _left_operand(work: Contraction, blocking: Blocking) -> InPlace:
+    if _reads_by_table(work, blocking.width):
+        return ByTable(work, blocking.rows, blocking.deepest)
+    if InBands.takes(work):
         return InBands(work, blocking.rows, blocking.depth)
     if Widened.takes(work, blocking.width):
         return Widened(work, blocking.rows, blocking.depth, blocking.width)
-    if not is_affine(work.a, work.k) and ByTable.takes(work):
-        return ByTable(work, blocking.rows, blocking.deepest)
     return InPlace(work, blocking.rows)
 
 

@@ -10,6 +10,7 @@ from anygpu.ir.symbolic.sizes import (
     Atom,
     Axis,
     Size,
+    as_factor,
     by_position,
     ceil_div,
     least,
@@ -140,6 +141,21 @@ class ByTable(InPlace):
         self._deepest, self._load = deepest, load
         self._start = substitute(self._load.offset, {work.k: 0})
 
+    @classmethod
+    def distances(cls, work: Contraction, rows: int) -> list[int] | None:
+        """From a strip's first row to each of its rows, if all strips are whole and alike. One
+        pointer then serves them; a dozen would not fit in the processor's registers."""
+        if not same(work.m.extent % rows, 0):
+            return None
+        offset = substitute(cls._loaded(work.a).offset, {work.k: 0})
+        top = Axis("strip", as_factor(work.m.extent // rows)).expr() * rows
+        starts = [substitute(offset, {work.m: top + row}) for row in range(rows)]
+        found = [x for start in starts if isinstance(x := start - starts[0], int)]
+        return found if len(found) == rows else None
+
+    def is_far(self) -> bool:
+        return False  # windows overlap, so most of what a strip reads is in the cache
+
     @staticmethod
     def _loaded(a: Element) -> Element:
         return a.operands[0] if a.kind == "cast" and a.operands[0].dtype in HALVES else a
@@ -165,15 +181,22 @@ class ByTable(InPlace):
 
     def reader(self, slab: Slab, top: Size) -> Reader:
         kernel, work, source = slab.kernel, self.work, slab.kernel.buffer(self._load.buffer)
-        rows = [self._row(kernel, top, row) for row in range(self.rows)]
+        distances = self.distances(work, self.rows)
+        rows = [self._row(kernel, top, row) for row in range(1 if distances else self.rows)]
         starts = [source + substitute(self._start, {work.m: row}) for row in rows]
         windows = [kernel.pointer("window", start) for start in starts]
 
-        def value(line: Size, row: int) -> Value:
-            loaded = functions.from_memory(windows[row][self._shifts[line]], self._load.dtype)
+        def value(stored: Value) -> Value:
+            loaded = functions.from_memory(stored, self._load.dtype)
             return loaded.convert(register_type(work.a.dtype))
 
-        return lambda line: lambda row: value(line, row)
+        def read(line: Size) -> Callable[[int], Value]:
+            if not distances:
+                return lambda row: value(windows[row][self._shifts[line]])
+            first = kernel.pointer("first", windows[0] + self._shifts[line])
+            return lambda row: value(first[distances[row]])
+
+        return read
 
 
 class InBands(InPlace):
