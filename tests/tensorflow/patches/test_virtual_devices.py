@@ -1,4 +1,4 @@
-"""TF1's way to split a card. A split holds for the process, so each test has one of its own."""
+"""TF1's way to choose and split cards. That holds for a process, so each test has its own."""
 
 from __future__ import annotations
 
@@ -45,6 +45,19 @@ def test_each_part_is_a_device_with_its_limit(python):
 
 
 @pytest.mark.slow
+def test_the_visible_list_chooses_the_card(python):
+    script = """
+        config = split(visible="1")
+        with tf.Graph().as_default(), tf.device("GPU:0"), tf.Session(config=config) as session:
+            x = tf.placeholder(tf.float32, [1, 1])
+            assert abs(session.run(tf.linalg.qr(x @ x)[1], {x: [[3]]})) == 9  # by a fallback
+        (listed,) = gpus(device_lib.list_local_devices(config))
+        assert listed.physical_device_desc.startswith("device: 1,")
+    """
+    python(START + textwrap.dedent(script), ANYGPU_VISIBLE_DEVICES="cpu,cpu")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script",
     [
@@ -77,10 +90,10 @@ def test_other_ways_to_the_parts(python, script):
 @pytest.mark.parametrize(
     ("cards", "options", "message"),
     [
-        ([[9]] * 3, {}, "3 entries of virtual_devices needs a GPU of its own.* there are 2"),
-        ([[9]], {"visible_device_list": "0,1"}, "visible_device_list is '0,1'"),
+        ([[9]] * 3, {}, "an entry for each GPU, but has 3 for 2"),
+        ([[9]], {"visible_device_list": "0,1"}, "an entry for each GPU, but has 1 for 2"),
         ([[9]] * 2, {"visible_device_list": "1,1"}, "visible_device_list is '1,1'"),
-        ([[9]], {"visible_device_list": "2"}, "visible_device_list is '2'"),
+        ([], {"visible_device_list": "2"}, "visible_device_list is '2'"),
         ([[9], [0]], {}, "GPU:1 must be above 0 MB"),
         ([[9]], {"per_process_gpu_memory_fraction": 0.5}, "exclude each other"),
     ],

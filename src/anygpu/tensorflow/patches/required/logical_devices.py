@@ -2,6 +2,7 @@
 
 So a card that a script splits is offered to TensorFlow several times, each with a queue and memory
 of its own. The script goes on seeing one physical device, which stands for a run of those ordinals.
+A TF1 config's `gpu_options` do not reach a plugin either, so they are put in terms of ordinals.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any
 
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from tensorflow.python.eager import context as eager
+from tensorflow.python.framework import versions
 
 from anygpu.runtime.native import lib
 from anygpu.tensorflow.patches.targets import check_uses, target
@@ -58,8 +60,8 @@ def _check_limits(card: Any, limits: Iterable[float | None]) -> None:
 
 def _show(config: Any, visible: list[int]) -> None:
     config.gpu_options.visible_device_list = ",".join(map(str, visible))
-    if hasattr(config, "pluggable_device_options"):
-        config.pluggable_device_options.visible_device_list = ",".join(f"GPU:{x}" for x in visible)
+    kind = "" if versions.__version__.startswith("2.18.") else "GPU:"
+    config.pluggable_device_options.visible_device_list = ",".join(f"{kind}{x}" for x in visible)
 
 
 def cards_can_be_split(repeat: Repeat, module: Any) -> None:
@@ -89,49 +91,56 @@ def cards_can_be_split(repeat: Repeat, module: Any) -> None:
     module.Context.config = property(with_every_part)
 
 
-def _layout(config: Any) -> tuple[str, list[list[float]]]:
-    options = config.gpu_options
-    limits = [list(x.memory_limit_mb) for x in options.experimental.virtual_devices]
-    return options.visible_device_list, limits
+def _limits(config: Any) -> list[list[float]]:
+    return [list(x.memory_limit_mb) for x in config.gpu_options.experimental.virtual_devices]
 
 
 def _chosen_cards(config: Any, cards: list[Any]) -> list[Any]:
-    """That of each entry of `virtual_devices`, by the rules for CUDA's."""
-    listed, limits = _layout(config)
+    """By the rules for CUDA's. If there are `virtual_devices`, each entry has one."""
+    listed, entries = config.gpu_options.visible_device_list, len(_limits(config))
+    by_number = {str(k): card for k, card in enumerate(cards)}
+    numbers = [x.strip() for x in listed.split(",")] if listed else list(by_number)
+    if len(by_number.keys() & numbers) < len(numbers):
+        raise ValueError(
+            f"visible_device_list is {listed!r}, but needs different numbers below {len(cards)}"
+        )
+    chosen = [by_number[x] for x in numbers][: config.device_count.get("GPU")]
+    if not entries:
+        return chosen
     if config.gpu_options.per_process_gpu_memory_fraction > 0:
         raise ValueError("virtual_devices and per_process_gpu_memory_fraction exclude each other")
-    by_number = {str(k): card for k, card in enumerate(cards)}
-    numbers = [x.strip() for x in listed.split(",")] if listed else list(by_number)[: len(limits)]
-    known = by_number.keys() & numbers
-    if not len(limits) == len(numbers) == len(known) <= config.device_count.get("GPU", len(cards)):
+    if entries > len(chosen) or (listed and entries != len(numbers)):
         raise ValueError(
-            f"each of the {len(limits)} entries of virtual_devices needs a GPU of its own, but"
-            f" visible_device_list is {listed!r} and there are"
-            f" {min(len(cards), config.device_count.get('GPU', len(cards)))} to choose from"
+            f"virtual_devices needs an entry for each GPU, but has {entries} for {len(chosen)}"
         )
-    return [by_number[x] for x in numbers]
+    return chosen[:entries]
 
 
 def _honoured(repeat: Repeat, config: Any) -> Any:
     """Splits the cards as a TF1 config asks, for the process. Returns one that names the parts."""
     if not isinstance(config, ConfigProto) or not config.device_count.get("GPU", 1):
         return config
-    context, (_, limits) = eager.context(), _layout(config)
-    if not limits or _layout(config) == _layout(context.config):  # that one names them already
+    limits, listed = _limits(config), config.gpu_options.visible_device_list
+    if not (limits or listed):
         return config
-    wanted = dict(zip(_chosen_cards(config, list(ordinals(context))), limits, strict=True))
-    for card, own in wanted.items():
-        _check_limits(card, own)
-    for card, own in wanted.items():
-        _split(repeat, context, card, list(map(eager.LogicalDeviceConfiguration, own)))
-    config, visible = copy.deepcopy(config), [k for card in wanted for k in ordinals(context)[card]]
+    context = eager.context()
+    own = context.config
+    is_a_copy = config.HasField("pluggable_device_options") and limits == _limits(own)
+    if is_a_copy and listed == own.gpu_options.visible_device_list:
+        return config  # the context's names ordinals already
+    cards = _chosen_cards(config, list(ordinals(context)))
+    for card, parts in zip(cards, limits, strict=False):
+        _check_limits(card, parts)
+    for card, parts in zip(cards, limits, strict=False):
+        _split(repeat, context, card, list(map(eager.LogicalDeviceConfiguration, parts)))
+    config, visible = copy.deepcopy(config), [k for card in cards for k in ordinals(context)[card]]
     _show(config, visible)
     config.gpu_options.experimental.ClearField("virtual_devices")
     config.device_count["GPU"] = len(visible)  # the script's counts cards
     return config
 
 
-def sessions_split_cards(repeat: Repeat, module: Any) -> None:
+def sessions_get_their_cards(repeat: Repeat, module: Any) -> None:
     session = target(module, "BaseSession")
     original = session.__init__
 
@@ -143,20 +152,20 @@ def sessions_split_cards(repeat: Repeat, module: Any) -> None:
     session.__init__ = start
 
 
-def servers_split_cards(repeat: Repeat, module: Any) -> None:
+def servers_get_their_cards(repeat: Repeat, module: Any) -> None:
     original = target(module, "_make_server_def")
 
     @functools.wraps(original)
     def make_server_def(*arguments: Any, **keywords: Any) -> Any:
         server = original(*arguments, **keywords)
-        if _layout(config := server.default_session_config)[1]:
-            config.CopyFrom(_honoured(repeat, config))
+        config = server.default_session_config
+        config.CopyFrom(_honoured(repeat, config))
         return server
 
     module._make_server_def = make_server_def
 
 
-def listings_split_cards(repeat: Repeat, module: Any) -> None:
+def listings_get_their_cards(repeat: Repeat, module: Any) -> None:
     original = target(module, "list_local_devices")
 
     @functools.wraps(original)
