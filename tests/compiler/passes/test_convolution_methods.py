@@ -116,6 +116,8 @@ def test_the_method_follows_the_card(profile, dtype, size, channels, transforms)
     [
         ((3, 3), (2, 2), (1, 1), (0, 1)),
         ((5, 4), (3, 3), (1, 1), (4, 0)),
+        ((5, 5), (2, 2), (1, 1), (1, 1)),
+        ((4, 5), (3, 3), (1, 1), (2, 1)),
         ((1, 7), (2, 2), (1, 1), (0, 3)),
         ((2, 3), (3, 1), (1, 2), (1, 2)),
         ((3, 2), (2, 2), (2, 3), (2, 0)),
@@ -132,11 +134,13 @@ def test_the_phases_of_a_stride(window, strides, dilations, before, splits, monk
 
 
 @pytest.mark.parametrize("profile", ["cpu16", pytest.param("gfx803", marks=pytest.mark.slow)])
-def test_a_transposed_convolution_multiplies_no_zeros(device_as, profile):
-    geometry = Geometry((32, 32), (16, 16), (3, 3), (2, 2), (1, 1), (0, 0))
+@pytest.mark.parametrize(("side", "before"), [(3, 0), (5, 1)])
+def test_a_transposed_convolution_multiplies_no_zeros(device_as, profile, side, before):
+    geometry = Geometry((32, 32), (16, 16), (side, side), (2, 2), (1, 1), (before, before))
     x, filters, dy = arrays_for(geometry, 96, 128)
     graph = graph_of(lambda *given: convolution.input_gradient(*given, geometry), [dy, filters])
     products = [node for node in graph.nodes() if node.op is Op.CONTRACT]
-    assert sum(node.size * node.operands[0].shape[2] for node in products) == dy.size * 9 * 96
+    volume = sum(node.size * node.operands[0].shape[2] for node in products)
+    assert volume == dy.size * side * side * 96
     actual = standalone.run(device_as(profile), graph, [dy, filters])
     assert_close(actual, by_taps(x, filters, dy, geometry)[1:2])

@@ -178,6 +178,21 @@ def _turned(filters: Value, phases: Sequence[_Phases], geometry: Geometry) -> Va
     return turned.reshape([*taps, share, groups * product(numbers) * each])
 
 
+def _span(phases: _Phases, axis: int, geometry: Geometry) -> tuple[int, int] | None:
+    """The first of the input's strides that holds one of these phases, and how many do. The padding
+    can take them from the first and the last, which is much of a small image."""
+    size, before, stride = geometry.inputs[axis], geometry.before[axis], geometry.strides[axis]
+    if not (isinstance(size, int) and isinstance(before, int)):
+        return None
+    start = int(before % stride >= phases.first + phases.number)
+    stop = -(-(size + before % stride - phases.first) // stride)
+    return (start, stop - start) if stop > start else None
+
+
+def _clamped(position: Size, count: Size) -> Size:
+    return 0 if same(count, 1) else least(greatest(position, 0), count - 1)
+
+
 def input_gradient(dy: Value, filters: Value, geometry: Geometry) -> Value:
     """Convolutions of `dy` with stride 1. With a stride s, each of the s phases of the input meets
     its own taps, and the phases are more filters."""
@@ -204,19 +219,25 @@ def input_gradient(dy: Value, filters: Value, geometry: Geometry) -> Value:
     def spread(phases: Sequence[_Phases]) -> Value:
         """Right at the places of these phases."""
         window, numbers = tuple(x.taps for x in phases), [x.number for x in phases]
-        shifts = tuple(own - most for own, most in zip(window, taps, strict=True))
-        own = replace(inner, inputs=inner.reach, window=window, before=shifts)
+        spans = (_span(x, k, geometry) or (0, coarse[k]) for k, x in enumerate(phases))
+        skipped, counts = zip(*spans, strict=True)
+        shifts = tuple(window[k] - taps[k] - skipped[k] for k in range(rank))
+        own = replace(inner, inputs=inner.reach, outputs=counts, window=window, before=shifts)
         result = convolve(padded, _turned(filters, phases, geometry), own)
 
         def interleaved(*at: Size) -> list[Size]:
-            places = [(moved(k, *at) // s, moved(k, *at) % s) for k, s in enumerate(strides)]
-            nearest = (
-                least(greatest(r - x.first, 0), x.number - 1) if x.number > 1 else 0
-                for (_, r), x in zip(places, phases, strict=True)
+            places = (moved(k, *at) // s for k, s in enumerate(strides))
+            rows = (
+                i if same(counts[k], coarse[k]) else _clamped(i - skipped[k], counts[k])
+                for k, i in enumerate(places)
             )
-            return [at[0], *(i for i, _ in places), at[-2], *nearest, at[-1]]
+            nearest = (
+                _clamped(moved(k, *at) % strides[k] - x.first, x.number)
+                for k, x in enumerate(phases)
+            )
+            return [at[0], *rows, at[-2], *nearest, at[-1]]
 
-        return result.reshape([batch, *coarse, groups, *numbers, each]).view(shape, interleaved)
+        return result.reshape([batch, *counts, groups, *numbers, each]).view(shape, interleaved)
 
     def chosen(phases: Sequence[_Phases]) -> Value:
         """Among the groups of the axes that follow these. A phase without taps gets zeros."""
