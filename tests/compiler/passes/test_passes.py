@@ -8,6 +8,7 @@ from graphs import assert_same, computed, graph_of, whole
 
 from anygpu.compiler.program import compile_graph
 from anygpu.ir.compose import matmul, maximum, pad
+from anygpu.ir.value import apply
 from anygpu.kernels.profile import PROFILES, cpu_profile
 
 IMAGE = whole(6, 20, 24, 32)
@@ -90,3 +91,17 @@ def test_a_sum_of_products_is_one_product(device, symbolic):
         computed(device, gradient, x, y, symbolic=symbolic), [np.einsum("abkm,abkn->mn", x, y)]
     )
     assert len(kernels_of(gradient, x, y)) == 1
+
+
+@pytest.mark.parametrize("exponent", [2, 3])
+def test_a_small_power_is_multiplied_out(each_device, exponent):
+    def power(x):
+        return apply("pow", x, exponent)
+
+    x = np.array([0, -0.0, -1.7, 0.3, -1e15, 1e25, -1e-30, np.inf, -np.inf, np.nan], np.float32)
+    assert "pow" not in kernels_of(power, x)[0].source
+    (actual,) = computed(each_device, power, x)
+    with np.errstate(over="ignore"):
+        expected = np.power(x.astype(np.float64), exponent).astype(np.float32)
+    np.testing.assert_allclose(actual, expected, rtol=2e-7)
+    assert np.array_equal(np.signbit(actual[:-1]), np.signbit(expected[:-1]))

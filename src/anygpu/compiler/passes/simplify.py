@@ -1,4 +1,4 @@
-"""Merge equal nodes and drop arithmetic that changes nothing."""
+"""Merge equal nodes, drop arithmetic that changes nothing, and multiply out small powers."""
 
 from __future__ import annotations
 
@@ -8,17 +8,14 @@ from anygpu.compiler.passes.padded_sums import added_in_pieces
 from anygpu.ir import build
 from anygpu.ir.graph import ApplyNode, ConstantNode, Graph, Node, Op
 from anygpu.ir.loops import LoopNode
+from anygpu.ir.value import Value
 
 
 def simplify(graph: Graph) -> Graph:
     seen: dict[tuple[object, ...], Node] = {}
 
     def rule(node: Node) -> Node:
-        node = (
-            _merged_loop(node)
-            if isinstance(node, LoopNode)
-            else added_in_pieces(_without_identity(node))
-        )
+        node = _merged_loop(node) if isinstance(node, LoopNode) else added_in_pieces(_cheaper(node))
         if node.op is Op.PARAMETER:
             return node
         # Comparing sizes would record guards, and a number's text depends on NumPy's settings.
@@ -41,7 +38,7 @@ def _is(node: Node, number: int) -> bool:
     return isinstance(node, ConstantNode) and bool(node.number == number)
 
 
-def _without_identity(node: Node) -> Node:
+def _cheaper(node: Node) -> Node:
     if node.op is Op.RESHAPE:
         return build.reshape(node.operands[0], node.shape)
     if not isinstance(node, ApplyNode):
@@ -50,6 +47,9 @@ def _without_identity(node: Node) -> Node:
     match node.function:
         case "multiply" | "divide" | "pow" if _is(last, 1):
             return build.reshape(first, node.shape)
+        case "pow" if _is(last, 2) or _is(last, 3):
+            base = Value(build.reshape(first, node.shape))  # as in GELU and its gradient
+            return (base * base if _is(last, 2) else base * base * base).node
         case "multiply" if _is(first, 1):
             return last
         case "select" if isinstance(first, ConstantNode):
