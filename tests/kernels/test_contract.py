@@ -181,3 +181,33 @@ def test_columns_that_are_no_power_of_two(device_as, profile, n):
 
     a, b, c = whole(203, 27), whole(27, n), whole(203, n)
     assert_same(computed(device_as(profile), both_ways, a, b, c), [a @ b + 1, a.T @ c])
+
+
+@pytest.mark.parametrize("profile", ["cpu8", "cpu16"])
+@pytest.mark.parametrize(
+    "case",
+    [(1, 5, 203, 2128, ""), (2, 8, 336, 531, "b"), (1, 2, 1024, 288, "a"), (1, 3, 160, 2501, "ab")],
+    ids=str,
+)
+def test_a_cpu_streams_a_large_matrix_past_a_few_rows(device_as, profile, case):
+    def residual(multiply):
+        return lambda a, b, c: [product(case[-1], multiply)(a, b) + c]
+
+    device, arrays = device_as(profile), (*operands(*case), whole(*case[:2], case[3]))
+    (kernel,) = compile_graph(graph_of(residual(compose.matmul), arrays), device.profile).kernels
+    assert "panels" not in kernel.source
+    assert_same(computed(device, residual(compose.matmul), *arrays), residual(np.matmul)(*arrays))
+
+
+@pytest.mark.parametrize("profile", ["cpu8", "cpu16"])
+@pytest.mark.parametrize("width", [16, 12, 8, 7])
+def test_a_cpu_reads_windows_in_strips_that_suit_the_images_width(device_as, profile, width):
+    def convolved(image, filters):
+        def source(m, k):
+            return [m // width + k // 15, m % width + k // 5 % 3, k % 5]
+
+        return compose.matmul(image.view([9 * width, 45], source), filters)
+
+    image, filters = arrays = whole(11, width + 2, 5), whole(45, 8)
+    windows = np.lib.stride_tricks.sliding_window_view(image, (3, 3, 5)).reshape(-1, 45)
+    assert_same(computed(device_as(profile), convolved, *arrays), [windows @ filters])

@@ -15,6 +15,8 @@ CASES = {
     "all": ((301, 503), (0, 1)),
     "columns": ((45, 1031), (0,)),
     "long columns": ((5003, 19), (0,)),
+    "columns beyond the cache": ((1003, 531), (0,)),
+    "wide columns beyond the cache": ((2, 39, 7001), (1,)),
     "the middle": ((5, 131, 21), (1,)),
     "around the middle": ((41, 5, 1703), (0, 2)),
     "every other axis": ((67, 3, 29, 18), (0, 2)),

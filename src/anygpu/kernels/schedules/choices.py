@@ -12,6 +12,7 @@ from anygpu.ir.symbolic.sizes import Axis, Size, as_factor, ceil_div, hint, prod
 from anygpu.kernels.profile import Choice, Profile
 from anygpu.kernels.schedules import columns, reduce
 from anygpu.kernels.schedules.cpu import contract as contract_cpu
+from anygpu.kernels.schedules.cpu import few_rows
 from anygpu.kernels.schedules.gpu import contract as contract_gpu
 from anygpu.kernels.schedules.gpu import tilings
 from anygpu.kernels.schedules.gpu.row_order import RowOrder
@@ -75,6 +76,8 @@ def with_choice(work: Contraction, title: str, profile: Profile, choice: Choice)
     if not profile.is_gpu:
         if choice:
             profile = replace(profile, local_bytes=choice[0], compute_units=choice[1])
+        if few_rows.takes(work, profile):
+            return [few_rows.schedule(work, title, profile)]
         if (length := contract_cpu.part_length(work, profile)) is None:
             return contract_cpu.schedule(work, title, profile)
         split, part, finish = _in_parts(work, length)

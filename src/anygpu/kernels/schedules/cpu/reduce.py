@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from anygpu.ir.symbolic.expected import expected, is_general
-from anygpu.ir.symbolic.sizes import Axis, ceil_div, hint, least, product, substitute
+from anygpu.ir.symbolic.sizes import Atom, Axis, Size, ceil_div, hint, least, product, substitute
 from anygpu.kernels.language import Builder, Value, functions, memory_type
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.cpu.bands import each_row
@@ -28,6 +29,7 @@ _TASK = 32768  # elements for one work-item
 _COLUMNS, _FAR_COLUMNS = 512, 3072  # sums that one work-item keeps in its first-level cache
 _LINES, _FEWEST_LINES = 512, 64  # in each of those sums
 _AHEAD = 1024  # elements between a prefetch and its use
+_STREAMS = 4  # lines that are read side by side, to keep more requests to memory in flight
 _LIGHT = 8  # elements in an operand that waits for memory, and not for arithmetic
 
 
@@ -105,14 +107,32 @@ def _by_columns(stage: Stage, title: str, profile: Profile) -> Section:
 
     for emitter in across_the_strip():
         keep([neutral_of(work, emitter.width)] * len(arrays))
-    with stage.loops(kernel, len(work.reduced)):
+    for lines in _lines(kernel, stage, _STREAMS if far else 1):
         for emitter in across_the_strip():
-            _prefetch(emitter, far, work.reduced[-1], -(-_AHEAD // held))
-            pairs = zip(current(emitter.width), map(emitter.value, work.operands), strict=True)
-            keep([combined(work, total, value) for total, value in pairs])
+            totals = current(emitter.width)
+            for line in lines:
+                renamed = {x: substitute(at, line) for x, at in emitter.renamed.items()} | line
+                own = Emitter(kernel, renamed, emitter.axis, emitter.width)
+                _prefetch(own, far, work.reduced[-1], len(lines) * -(-_AHEAD // held))
+                pairs = zip(totals, map(own.value, work.operands), strict=True)
+                totals = [combined(work, total, value) for total, value in pairs]
+            keep(totals)
     for emitter in across_the_strip():
         emitter.run(work.stores, *current(emitter.width))
     return kernel.finish(title, items, stage.effort)
+
+
+def _lines(kernel: Builder, stage: Stage, together: int) -> Iterator[list[dict[Atom, Size]]]:
+    """Loops over the reduced axes. Each gives the lines of one iteration, in their order."""
+    if together > 1 and len(stage.work.reduced) == 1:
+        (axis,), (start, stop) = stage.work.reduced, stage.bounds
+        whole = start + (stop - start) // together * together
+        with kernel.loop(Axis("first_line", axis.extent), start, whole, together) as first:
+            lines = (Axis(f"line_{k}", axis.extent) for k in range(together))
+            yield [{axis: kernel.define(x, first + k)} for k, x in enumerate(lines)]
+        stage = replace(stage, bounds=(whole, stop))
+    with stage.loops(kernel, len(stage.work.reduced)):
+        yield [{}]
 
 
 def _wide_strip(stage: Stage, profile: Profile) -> int:
