@@ -101,6 +101,16 @@ def test_a_length_that_the_graph_leaves_open(again, gpu):
     assert again == []
 
 
+def test_an_images_sides_are_fixed_until_they_change(again, gpu):
+    def work():
+        spec = tf.TensorSpec([None, None, None, 3])
+        step = tf.function(lambda x: tf.reduce_sum(tf.tanh(x) * 2, (1, 2)), [spec])
+        return [step(noise(*x, 3)) for x in [(4, 6, 7), (3, 6, 7), (4, 9, 11), (4, 13, 5)]]
+
+    assert_as_on_the_cpu(gpu, work)
+    assert len(again) == 1
+
+
 def test_a_batch_that_outgrows_its_program_gets_one_more(again):
     def work():
         step = tf.function(lambda x: tf.cos(x) * x + x, [tf.TensorSpec([None, 3])])
