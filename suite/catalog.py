@@ -16,6 +16,8 @@ class Program:
     function: str  # as module.name
     arguments: tuple[object, ...] = ()
     uses_tf_keras: bool = False
+    # Stock is given oneDNN on any processor, unless that would take minutes a step without AVX-512.
+    forces_onednn: bool = True
 
 
 def _hugging_face(title: str, function: str, *arguments: object) -> Program:
@@ -49,7 +51,12 @@ PROGRAMS = {
     **{x.lower(): Program(x, "keras", "recipes.application", (x,)) for x in _FAMILIES},
     **{
         f"ai{number}": Program(
-            f"AI-Benchmark {number}, {name}", "ai-benchmark", "ai_tests.test", (number,), True
+            f"AI-Benchmark {number}, {name}",
+            "ai-benchmark",
+            "ai_tests.test",
+            (number,),
+            uses_tf_keras=True,
+            forces_onednn=not name.startswith("Inception"),
         )
         for number, name in enumerate(_AI_BENCHMARK, 1)
     },

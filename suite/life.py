@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -25,17 +26,20 @@ class _Stop(keras.callbacks.Callback):
             raise InterruptedError
 
 
-def _fit(folder: Path, *others: keras.callbacks.Callback) -> tuple[keras.Model, list[float]]:
+def _new_model() -> keras.Model:
     stack = [layers.Conv1D(16, 3), layers.LSTM(16), layers.Dense(3, "softmax")]
     model = keras.Sequential([keras.Input((24, 8), 16), *stack])
     model.compile("adam", "sparse_categorical_crossentropy")
+    return model
+
+
+def _fit(model: keras.Model, folder: Path, *others: keras.callbacks.Callback) -> list[float]:
     callbacks = [
         keras.callbacks.BackupAndRestore(folder / "backup"),
         keras.callbacks.TensorBoard(folder / "logs", histogram_freq=1),
         *others,
     ]
-    history = model.fit(_INPUTS, _LABELS, 16, 4, 0, callbacks, shuffle=False).history
-    return model, history["loss"]
+    return model.fit(_INPUTS, _LABELS, 16, 4, 0, callbacks, shuffle=False).history["loss"]
 
 
 def _logged_losses(folder: Path) -> list[np.ndarray]:
@@ -46,20 +50,24 @@ def _logged_losses(folder: Path) -> list[np.ndarray]:
 
 
 def save_and_load() -> Step:
+    """Stopping, resuming and exporting happen once, so they count towards the start. A step is a
+    further `fit` with its checkpoints and logs."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with contextlib.suppress(InterruptedError):
+            _fit(_new_model(), folder, _Stop())
+        resumed = _fit(model := _new_model(), folder)
+        model.save(folder / "model.keras")
+        model.export(folder / "exported", verbose=False)
+        lite = tf.lite.TFLiteConverter.from_keras_model(model).convert()
+        (folder / "model.tflite").write_bytes(lite)
+        stock = os.environ | {"ANYGPU_VISIBLE_DEVICES": "-1"}  # then no op of ours is defined
+        subprocess.run([sys.executable, __file__, folder], env=stock, check=True)
+        results = [resumed, _logged_losses(folder), np.load(folder / "predictions.npy")]
+
     def step() -> object:
         with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            try:
-                _fit(folder, _Stop())
-            except InterruptedError:
-                model, losses = _fit(folder)
-            model.save(folder / "model.keras")
-            model.export(folder / "exported", verbose=False)
-            lite = tf.lite.TFLiteConverter.from_keras_model(model).convert()
-            (folder / "model.tflite").write_bytes(lite)
-            stock = os.environ | {"ANYGPU_VISIBLE_DEVICES": "-1"}  # then no op of ours is defined
-            subprocess.run([sys.executable, __file__, folder], env=stock, check=True)
-            return losses, _logged_losses(folder), np.load(folder / "predictions.npy")
+            return results, _fit(model, Path(name))
 
     return step
 

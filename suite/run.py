@@ -9,49 +9,77 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from catalog import PROGRAMS
 
 TOLERANCE = 2e-3  # of a float result's largest element; other results must be equal
-_STOCK = {"ANYGPU_VISIBLE_DEVICES": "-1", "TF_ENABLE_ONEDNN_OPTS": "1"}
+_TURNS = 5
 
 
 class Failure(Exception):
     pass
 
 
-@dataclass
 class Run:
-    results: list[np.ndarray]
-    start: float
-    step: float | None
-    launches: int
-    fallbacks: dict[str, str]
+    """A process that has run a program's first steps, and waits to time more."""
+
+    def __init__(self, name: str, variables: Mapping[str, str], stack: ExitStack) -> None:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        legacy = {"TF_USE_LEGACY_KERAS": str(int(PROGRAMS[name].uses_tf_keras))}
+        self._log, self._variables = folder / "log", variables
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, Path(__file__).with_name("measure.py"), name, folder],
+                env={**os.environ, **legacy, **variables},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        stack.callback(self._end)
+        figures = self._answer()
+        self.start: float = figures["start"]
+        self.launches: int = figures["launches"]
+        self.fallbacks: list[str] = figures["fallbacks"]
+        with np.load(folder / "results.npz") as results:
+            self.results: list[np.ndarray] = list(results.values())
+
+    def step_time(self, seconds: float) -> float:
+        print(seconds, file=self._process.stdin, flush=True)
+        return float(self._answer())
+
+    def _answer(self) -> Any:
+        assert self._process.stdout
+        if line := self._process.stdout.readline():
+            return json.loads(line)
+        raise self._failure()
+
+    def _end(self) -> None:
+        if self._process.returncode is None:
+            self._process.communicate()
+            if self._process.returncode:
+                raise self._failure()
+
+    def _failure(self) -> Failure:
+        status, log = self._process.wait(), self._log.read_text(errors="replace")
+        return Failure(f"exit status {status} with {self._variables}\n{log}")
 
 
-def _run(name: str, seconds: float, variables: Mapping[str, str]) -> Run:
-    legacy = {"TF_USE_LEGACY_KERAS": str(int(PROGRAMS[name].uses_tf_keras))}
-    with tempfile.TemporaryDirectory() as folder:
-        process = subprocess.run(
-            [sys.executable, Path(__file__).with_name("measure.py"), name, str(seconds), folder],
-            env={**os.environ, **legacy, **variables},
-            capture_output=True,
-            text=True,
-        )
-        if process.returncode:
-            raise Failure(f"exit status {process.returncode} with {variables}\n{process.stderr}")
-        with np.load(Path(folder, "results.npz")) as results:
-            figures = json.loads(Path(folder, "figures.json").read_text())
-            return Run(list(results.values()), **figures)
+def speed_up(own: Run, stock: Run, seconds: float) -> float:
+    """The two take turns, because a shared machine's speed drifts by more than they may differ."""
+    each = seconds / _TURNS
+    return statistics.median(stock.step_time(each) / own.step_time(each) for _ in range(_TURNS))
 
 
 def difference(ours: Sequence[np.ndarray], stock: Sequence[np.ndarray]) -> str:
@@ -73,21 +101,32 @@ def _row(name: str, options: argparse.Namespace) -> tuple[list[str], list[str]]:
     """The table's cells, and the faults."""
     ours = {"ANYGPU_VISIBLE_DEVICES": os.environ.get("ANYGPU_VISIBLE_DEVICES", "cpu")}
     ours["ANYGPU_STRICT"] = "1"
-    stock = _run(name, options.seconds, _STOCK)
-    runs = {"its own profile": (own := _run(name, options.seconds, ours))}
-    runs |= {x: _run(name, 0, ours | {"ANYGPU_PROFILE": x}) for x in options.profiles}
+    program, theirs = PROGRAMS[name], {"ANYGPU_VISIBLE_DEVICES": "-1"}
+    if program.forces_onednn:
+        theirs["TF_ENABLE_ONEDNN_OPTS"] = "1"
+    with ExitStack() as stack:
+        stock, own = Run(name, theirs, stack), Run(name, ours, stack)
+        speed = speed_up(own, stock, options.seconds) if options.seconds else None
+    runs = {"its own profile": own}
+    for profile in options.profiles:
+        with ExitStack() as stack:
+            runs[profile] = Run(name, ours | {"ANYGPU_PROFILE": profile}, stack)
     faults = [f"under {k}, {x}" for k in runs if (x := difference(runs[k].results, stock.results))]
     agrees = "no" if faults else "yes"
     faults += [f"under {k}, nothing ran on the device" for k in runs if not runs[k].launches]
-    speed = ""
-    if stock.step and own.step:
-        speed = f"{stock.step / own.step:.1f}"
-        faults += ["it is slower than stock"] * (own.step > stock.step)
-    program = PROGRAMS[name]
+    if speed and speed < 1:
+        faults.append("it is slower than stock")
     version = f"{program.package} {metadata.version(program.package)}"
     fallbacks = ", ".join(sorted({op for x in runs.values() for op in x.fallbacks})) or "none"
     start = f"{own.start:.0f} ({stock.start:.0f})"
-    return [program.title, version, agrees, fallbacks, speed, start], faults
+    return [
+        program.title,
+        version,
+        agrees,
+        fallbacks,
+        f"{speed:.2f}" if speed else "",
+        start,
+    ], faults
 
 
 def main() -> int:
