@@ -56,7 +56,7 @@ PROGRAMS = {
             "ai_tests.test",
             (number,),
             uses_tf_keras=True,
-            forces_onednn=not name.startswith("Inception"),
+            forces_onednn=False,
         )
         for number, name in enumerate(_AI_BENCHMARK, 1)
     },

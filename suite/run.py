@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from importlib import metadata
@@ -78,8 +79,10 @@ class Run:
 
 def speed_up(own: Run, stock: Run, seconds: float) -> float:
     """The two take turns, because a shared machine's speed drifts by more than they may differ."""
-    each = seconds / _TURNS
-    return statistics.median(stock.step_time(each) / own.step_time(each) for _ in range(_TURNS))
+    each, ratios, deadline = seconds / _TURNS, list[float](), time.monotonic() + _TURNS * seconds
+    while len(ratios) < _TURNS and time.monotonic() < deadline:  # long steps get fewer turns
+        ratios.append(stock.step_time(each) / own.step_time(each))
+    return statistics.median(ratios)
 
 
 def difference(ours: Sequence[np.ndarray], stock: Sequence[np.ndarray]) -> str:
