@@ -14,6 +14,7 @@ from ai_benchmark import config, models, utils
 from catalog import Step
 
 _FROM_SOURCE = {"LSTM-Sentiment": models.LSTM_Sentiment, "Pixel-RNN": models.PixelRNN}
+_MOST_SHRINKINGS = 20
 
 
 def _seed_random_ops(graph: tf.Graph) -> tf.Graph:
@@ -57,6 +58,12 @@ def test(number: int) -> Step:
             settings = (sizes.loss_function, sizes.optimizer, sizes.learning_rate)
             training.append(utils.constructOptimizer(session, result, target, *settings, True))
         session.run([tf.global_variables_initializer(), tf.tables_initializer()])
+        if case.type == "classification":  # a saturated softmax would leave no gradient to compare
+            head = [x for x in tf.trainable_variables() if x.shape.rank > 1][-1]
+            for _ in range(_MOST_SHRINKINGS):
+                if session.run(result, feed).max() < 0.9:
+                    break
+                head.load(session.run(head) / 10, session)
 
     moments = [x for x in graph.get_collection("variables") if x.op.name.endswith("/Adam")]
     numbers = itertools.count()

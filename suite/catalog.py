@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -18,6 +19,7 @@ class Program:
     uses_tf_keras: bool = False
     # Stock is given oneDNN on any processor, unless that would take minutes a step without AVX-512.
     forces_onednn: bool = True
+    norm: float = math.inf  # the order of the one in which results are compared
 
 
 def _hugging_face(title: str, function: str, *arguments: object) -> Program:
@@ -48,7 +50,8 @@ PROGRAMS = {
     "gan": Program("A GAN with a gradient penalty", "keras", "recipes.gan"),
     "recommender": Program("A recommender with a million items", "keras", "recipes.recommender"),
     "life": Program("Resume, TensorBoard, export and TFLite", "keras", "life.save_and_load"),
-    **{x.lower(): Program(x, "keras", "recipes.application", (x,)) for x in _FAMILIES},
+    # A ReLU whose input rounds to the other side of zero moves a few of these gradients far.
+    **{x.lower(): Program(x, "keras", "recipes.application", (x,), norm=2) for x in _FAMILIES},
     **{
         f"ai{number}": Program(
             f"AI-Benchmark {number}, {name}",

@@ -36,7 +36,7 @@ def causal_model() -> Step:
     inputs, prompt = _tokens(8, 64), _tokens(1, 32)
     labels = np.roll(inputs["token_ids"], -1, 1)
     return lambda: [
-        model.train_on_batch(inputs, labels, inputs["padding_mask"]),
+        model.train_on_batch(inputs, labels, inputs["padding_mask"])[0],  # the accuracy is zero
         model.generate(prompt, stop_token_ids=None),
     ]
 

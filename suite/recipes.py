@@ -17,7 +17,11 @@ def _normal(*shape: int) -> np.ndarray:
 
 
 def application(name: str) -> Step:
-    """Fine-tuning with batch normalisation frozen, as Keras's guide advises."""
+    """Fine-tuning with batch normalisation frozen, as Keras's guide advises.
+
+    Seeded weights can leave the features too small to move the loss, so the first gradients of the
+    head and of the body are compared too, each at its own scale.
+    """
     side = 139 if name.startswith("Inception") else 96
     body = getattr(keras.applications, name)(
         input_shape=(side, side, 3), weights=None, include_top=False, pooling="avg"
@@ -26,9 +30,17 @@ def application(name: str) -> Step:
         layer.trainable = not isinstance(layer, layers.BatchNormalization)
     model = keras.Model(body.input, layers.Dense(5)(body.output))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.SGD(1e-3, global_clipnorm=1), loss)
-    images = 128 + 50 * _normal(8, side, side, 3)
-    return lambda: [model.train_on_batch(images, np.arange(8) % 5), model.layers[-1].kernel.numpy()]
+    model.compile(keras.optimizers.SGD(1e-3, 0.9, global_clipnorm=1), loss)
+    images, numbers = 128 + 50 * _normal(8, side, side, 3), itertools.count()
+
+    def step() -> object:
+        loss = model.train_on_batch(images, np.arange(8) % 5)
+        if next(numbers):
+            return loss
+        *rest, head = (x.numpy().ravel() for x in model.optimizer.momentums if x.ndim > 1)
+        return loss, head, np.concatenate(rest)
+
+    return step
 
 
 def segmentation() -> Step:

@@ -24,7 +24,7 @@ import numpy as np
 
 from catalog import PROGRAMS
 
-TOLERANCE = 2e-3  # of a float result's largest element; other results must be equal
+TOLERANCE = 2e-3  # of a float result's norm; other results must be equal
 _TURNS = 5
 
 
@@ -85,7 +85,7 @@ def speed_up(own: Run, stock: Run, seconds: float) -> float:
     return statistics.median(ratios)
 
 
-def difference(ours: Sequence[np.ndarray], stock: Sequence[np.ndarray]) -> str:
+def difference(ours: Sequence[np.ndarray], stock: Sequence[np.ndarray], norm: float) -> str:
     """The first result that does not agree, if there is one."""
     if [x.shape for x in ours] != [x.shape for x in stock]:
         return "the results' shapes differ"
@@ -94,9 +94,12 @@ def difference(ours: Sequence[np.ndarray], stock: Sequence[np.ndarray]) -> str:
             if not np.array_equal(actual, expected):
                 return f"result {number} differs"
             continue
-        error, largest = (np.abs(x).max(initial=0) for x in (actual - expected, expected))
-        if not error <= TOLERANCE * largest:  # a NaN fails too
-            return f"result {number} is off by {error:.2g} of {largest:.2g}"
+        wide = expected.astype(np.float64).ravel()  # the squares of tiny gradients would vanish
+        error, size = (np.linalg.norm(x, norm) for x in (actual.ravel() - wide, wide))
+        if not size:
+            return f"result {number} is all zeros on stock, which proves nothing"
+        if not error <= TOLERANCE * size:  # a NaN fails too
+            return f"result {number} is off by {error:.2g} of {size:.2g}"
     return ""
 
 
@@ -114,7 +117,8 @@ def _row(name: str, options: argparse.Namespace) -> tuple[list[str], list[str]]:
     for profile in options.profiles:
         with ExitStack() as stack:
             runs[profile] = Run(name, ours | {"ANYGPU_PROFILE": profile}, stack)
-    faults = [f"under {k}, {x}" for k in runs if (x := difference(runs[k].results, stock.results))]
+    differences = {k: difference(x.results, stock.results, program.norm) for k, x in runs.items()}
+    faults = [f"under {k}, {x}" for k, x in differences.items() if x]
     agrees = "no" if faults else "yes"
     faults += [f"under {k}, nothing ran on the device" for k in runs if not runs[k].launches]
     if speed and speed < 1:
