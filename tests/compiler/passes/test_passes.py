@@ -7,7 +7,7 @@ import pytest
 from graphs import assert_same, computed, graph_of, whole
 
 from anygpu.compiler.program import compile_graph
-from anygpu.ir.compose import matmul, maximum, pad
+from anygpu.ir.compose import full, matmul, maximum, pad
 from anygpu.ir.value import apply
 from anygpu.kernels.profile import PROFILES, cpu_profile
 
@@ -93,10 +93,10 @@ def test_a_sum_of_products_is_one_product(device, symbolic):
     assert len(kernels_of(gradient, x, y)) == 1
 
 
-@pytest.mark.parametrize("exponent", [2, 3])
-def test_a_small_power_is_multiplied_out(each_device, exponent):
+@pytest.mark.parametrize(("exponent", "is_a_gradients"), [(2, False), (3, False), (2, True)])
+def test_a_small_power_is_multiplied_out(each_device, exponent, is_a_gradients):
     def power(x):
-        return apply("pow", x, exponent)
+        return apply("pow", x, full([], exponent + 1, x.dtype) - 1 if is_a_gradients else exponent)
 
     x = np.array([0, -0.0, -1.7, 0.3, -1e15, 1e25, -1e-30, np.inf, -np.inf, np.nan], np.float32)
     assert "pow" not in kernels_of(power, x)[0].source

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from anygpu.compiler.passes.padded_sums import added_in_pieces
 from anygpu.ir import build
 from anygpu.ir.graph import ApplyNode, ConstantNode, Graph, Node, Op
@@ -47,6 +49,9 @@ def _cheaper(node: Node) -> Node:
     match node.function:
         case "multiply" | "divide" | "pow" if _is(last, 1):
             return build.reshape(first, node.shape)
+        case "subtract" if isinstance(first, ConstantNode) and _is(last, 1):
+            with np.errstate(all="ignore"):  # as in the exponent of a power's gradient
+                return replace(first, number=first.number - first.dtype.type(1))
         case "pow" if _is(last, 2) or _is(last, 3):
             base = Value(build.reshape(first, node.shape))  # as in GELU and its gradient
             return (base * base if _is(last, 2) else base * base * base).node
