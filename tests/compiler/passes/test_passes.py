@@ -96,7 +96,9 @@ def test_a_sum_of_products_is_one_product(device, symbolic):
 @pytest.mark.parametrize(("exponent", "is_a_gradients"), [(2, False), (3, False), (2, True)])
 def test_a_small_power_is_multiplied_out(each_device, exponent, is_a_gradients):
     def power(x):
-        return apply("pow", x, full([], exponent + 1, x.dtype) - 1 if is_a_gradients else exponent)
+        return apply(
+            "pow", x, full(x.shape, exponent + 1, x.dtype) - 1 if is_a_gradients else exponent
+        )
 
     x = np.array([0, -0.0, -1.7, 0.3, -1e15, 1e25, -1e-30, np.inf, -np.inf, np.nan], np.float32)
     assert "pow" not in kernels_of(power, x)[0].source

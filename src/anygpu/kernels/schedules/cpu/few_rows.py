@@ -45,7 +45,7 @@ def takes(work: Contraction, profile: Profile) -> bool:
 def schedule(work: Contraction, title: str, profile: Profile) -> Section:
     kernel, width, n = Builder(), profile.simd_width, work.n.extent
     shares = ceil_div(hint(n), _COLUMNS * profile.compute_units) * profile.compute_units
-    columns = ceil_div(hint(n), shares * width) * width
+    columns = hint(ceil_div(hint(n), shares * width)) * width
     piece = Axis("piece", ceil_div(n, columns))
     items = work.batch.extent * piece.extent
     kernel.decode([work.batch, piece], kernel.item(items))
