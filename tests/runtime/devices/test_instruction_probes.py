@@ -71,7 +71,9 @@ def opened_with(device, name):
         pytest.skip("needs Intel's CPU runtime")
     (instruction,) = [x for x in INSTRUCTIONS if x.name == name]
     info = replace(device.info, instructions=name)
-    return Device(info, profile_for(info, "gen9")), instruction.probe
+    # A wave that is wider than the processor's vectors would go through local memory.
+    profile = replace(profile_for(info, "gen9"), simd_width=profile_for(info).simd_width)
+    return Device(info, profile), instruction.probe
 
 
 @pytest.mark.parametrize("name", ["shuffle_intel", "shuffle_cl3", "shuffle_cl2"])
@@ -82,7 +84,7 @@ def test_the_real_shuffles_of_the_cpu_runtime_pass(device, name):
 
 def test_a_shuffle_that_reads_the_wrong_lane_fails(device, monkeypatch):
     opened, probe = opened_with(device, "shuffle_intel")
-    spoiled = subgroups._SHUFFLE.replace("shuffle(word, lane)", "shuffle(word, lane & 7)")
+    spoiled = subgroups._SHUFFLE.replace("shuffle(word, lane)", "shuffle(word, lane & 3)")
     monkeypatch.setattr(subgroups, "_SHUFFLE", spoiled)
     with pytest.raises(DeviceError, match="elements are wrong"):
         probe(opened)

@@ -54,7 +54,7 @@ def test_kernels_are_named_for_the_layers_of_their_own_model(plugin):
     sources("first")
     (*_, kernel), build_seconds = sources("second")
     assert build_seconds == 0, "the two share a program"
-    assert kernel.source == "second/MatMul"
+    assert kernel.source in ("second/MatMul", "second_1/MatMul")  # Keras 3.15 numbers the scope
 
 
 def test_a_loop_keeps_its_name_and_tracing_is_no_steady_time(plugin):

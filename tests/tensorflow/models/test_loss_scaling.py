@@ -27,7 +27,8 @@ def graphs(plugin, monkeypatch):
     found, original = [], rewrite.form_clusters
 
     def recording(graph, *rest):
-        if changed := original(graph, *rest):
+        changed = original(graph, *rest)
+        if changed and "/Initializer/" not in graph.node[0].name:  # Keras 3.15 traces those
             found.append(graph)
         return changed
 
