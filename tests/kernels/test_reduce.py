@@ -12,6 +12,7 @@ CASES = {
     "short rows": ((1001, 7), (1,)),
     "medium rows": ((37, 301), (1,)),
     "long rows": ((3, 70_001), (1,)),
+    "rows beyond the cache": ((1001, 531), (1,)),
     "all": ((301, 503), (0, 1)),
     "columns": ((45, 1031), (0,)),
     "long columns": ((5003, 19), (0,)),
