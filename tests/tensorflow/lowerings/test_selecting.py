@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 from against_cpu import assert_as_on_the_cpu, noise, with_gradients
 
+import anygpu
 from anygpu.runtime.counters import counters
 
 GPU = "/GPU:1"
@@ -44,6 +45,42 @@ def test_a_function_goes_on_with_the_sizes_that_data_gives(plugin):
         return tf.boolean_mask(x, x[:, 1] > 0) * 2, low + 1, tf.reduce_mean(high, 0)
 
     assert_as_on_the_cpu(GPU, lambda: both(tf.constant(noise(100, 3))))
+
+
+@pytest.mark.parametrize(
+    ("read", "shape", "is_clustered"),
+    [
+        (tf.reduce_max, [None], True),
+        (lambda at: [tf.reduce_min(at, 0), tf.reduce_min(at, -2, keepdims=True)], [None], True),
+        (lambda at: tf.reduce_max(at, 1), [None], False),
+        (lambda at: [tf.reduce_max(at), tf.reduce_min(at)], [None], False),
+        (lambda at: [tf.reduce_max(at), at], [None], False),
+        (lambda at: tf.reduce_max(at, 0), [None, 1], False),
+    ],
+    ids=["last", "first", "each", "both", "fetched", "matrix"],
+)
+def test_an_extreme_position_needs_no_count(plugin, read, shape, is_clustered):
+    function = tf.function(lambda x: read(tf.where(x)), [tf.TensorSpec(shape)])
+    for values in ([0, 2, 0, np.nan, -0.0], [0, 0, 0], [], [0.5]):
+        x = np.array(values, np.float32).reshape(-1, *shape[1:])
+        with tf.device("/CPU:0"):
+            expected = read(tf.where(x))
+        with tf.device(GPU), anygpu.profile() as report:
+            actual = function(x)
+        tf.nest.map_structure(np.testing.assert_array_equal, actual, expected)
+    assert any("Where" in x.ops for x in report.kernels) != is_clustered
+
+
+def test_the_last_position_in_a_loop_that_data_ends(plugin):
+    @tf.function
+    def cleared(x):
+        while tf.reduce_sum(x) > 5:
+            x *= tf.cast(tf.range(6, dtype=tf.int64) < tf.reduce_max(tf.where(x > 0)), x.dtype)
+        return x
+
+    with tf.device(GPU):
+        result = cleared(tf.constant([1.0, 0, 3, 4, 0, 2]))
+    np.testing.assert_array_equal(result, [1, 0, 3, 0, 0, 0])
 
 
 def test_integers_are_stitched_by_indices_that_are_data(plugin):

@@ -34,9 +34,10 @@ HELD_TYPES: dict[int, DType] = {**IR_TYPES, COMPLEX64: dtypes.UINT64, COMPLEX128
 NUMERIC_TYPES = frozenset(HELD_TYPES)
 BOOL: int = types_pb2.DT_BOOL
 INT32: int = types_pb2.DT_INT32
+INT64: int = types_pb2.DT_INT64
 RESOURCE: int = types_pb2.DT_RESOURCE
 VARIANT: int = types_pb2.DT_VARIANT
-SHAPE_TYPES = (INT32, types_pb2.DT_INT64, BOOL)
+SHAPE_TYPES = (INT32, INT64, BOOL)
 _REFERENCE = 100  # what TensorFlow adds to the number of a type for a reference to it
 
 

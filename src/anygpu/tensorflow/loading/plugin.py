@@ -41,7 +41,7 @@ from anygpu.tensorflow.execution.planner import Planner
 from anygpu.tensorflow.execution.plans import Plan
 from anygpu.tensorflow.execution.rebuilds import Retraces
 from anygpu.tensorflow.execution.steps import Preparer
-from anygpu.tensorflow.graph import rewrite, stacking
+from anygpu.tensorflow.graph import extreme_positions, rewrite, stacking
 from anygpu.tensorflow.graph.reference_variables import ReferencesAsResources
 from anygpu.tensorflow.patches.required.configuration import tf32
 from anygpu.tensorflow.subgraphs import placement, subgraph
@@ -246,6 +246,7 @@ class Plugin:
             rejoined, has_float64 = stacking.rejoin(graph), all(x.fp64 for x in self.profiles)
             as_resources = ReferencesAsResources(graph, preserved, fetched)
             shapes = capi.InferredShapes(item)
+            extreme_positions.fix_sizes(graph, preserved, shapes)
             if rewrite.form_clusters(graph, preserved, fetched, has_float64, shapes) or rejoined:
                 as_resources.restore()
                 rewritten = graph.SerializeToString()
