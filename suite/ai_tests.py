@@ -66,6 +66,8 @@ def test(number: int) -> Step:
                 head.load(session.run(head) / 10, session)
 
     moments = [x for x in graph.get_collection("variables") if x.op.name.endswith("/Adam")]
+    # The biases' gradients can be so much larger that they would hide the kernels'.
+    groups = [[x for x in moments if (x.shape.rank > 1) == kernels] for kernels in (True, False)]
     numbers = itertools.count()
 
     def step() -> list[np.ndarray]:
@@ -73,7 +75,7 @@ def test(number: int) -> Step:
         session.run(training, feed)
         if next(numbers):
             return []
-        gradients = [np.concatenate([x.ravel() for x in session.run(moments)])] if moments else []
+        gradients = [np.concatenate([x.ravel() for x in xs]) for xs in session.run(groups) if xs]
         return [prediction.astype(bytes) if prediction.dtype == object else prediction, *gradients]
 
     return step
