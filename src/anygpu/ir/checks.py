@@ -192,15 +192,19 @@ def _gated(graph: Graph, is_clean: Value) -> Graph:
     """Each update takes place only if the record is clean.
 
     Choosing between the old and the new value would copy a table of which a scatter writes a few
-    rows. So a scatter gets indices that name no row instead, unless a check needs its result.
+    rows. So a scatter gets indices that name no row instead, unless a check needs its result. If it
+    starts from another table, such as the decayed old one, the choice is made there.
     """
     checked = set(in_order([is_clean.node]))
     scatters: set[Node] = set()
+    replaced: dict[Node, Node] = {}  # the old value, for each scatter that starts from another
     updates = dict(graph.updates)
     for position, new in graph.changes.items():
-        old = graph.parameters[position]
-        if (chain := _scatters_between(old, new)) and checked.isdisjoint(chain):
+        old, (table, chain) = graph.parameters[position], _scatters_into(new)
+        if chain and checked.isdisjoint(chain) and scatters.isdisjoint(chain):
             scatters.update(chain)
+            if table is not old:
+                replaced[chain[-1]] = old
         else:
             updates[position] = where(is_clean, Value(new), Value(old)).node
     gated = Graph(graph.parameters, graph.outputs, updates)
@@ -211,6 +215,9 @@ def _gated(graph: Graph, is_clean: Value) -> Graph:
         operands = [rebuilt[x] for x in node.operands]
         if node in scatters:
             operands[1] = where(is_clean, Value(operands[1]), -1).node
+        if node in replaced:
+            before = Value(replaced[node]).reshape(node.shape)
+            operands[0] = where(is_clean, Value(operands[0]), before).node
         is_same = tuple(operands) == node.operands
         rebuilt[node] = node if is_same else replace(node, operands=tuple(operands))
     outputs = tuple(rebuilt[x] for x in gated.outputs)
@@ -219,7 +226,8 @@ def _gated(graph: Graph, is_clean: Value) -> Graph:
 
 def updated_if(condition: Value, new: Value, old: Value) -> Value:
     """A variable's value. As in `_gated`, a scatter's table is not copied."""
-    if not (chain := _scatters_between(old.node, new.node)):
+    first, chain = _scatters_into(new.node)
+    if first is not old.node or not chain:
         return where(condition, new, old)
     result = old
     for node in reversed(chain):
@@ -228,10 +236,10 @@ def updated_if(condition: Value, new: Value, old: Value) -> Value:
     return result.reshape(new.shape)
 
 
-def _scatters_between(old: Node, new: Node) -> list[Node]:
-    """Those that make the new value from the old one, if nothing else does."""
+def _scatters_into(new: Node) -> tuple[Node, list[Node]]:
+    """A table, and the scatters that make the new value from it, the last one first."""
     chain = []
     while new.op in (Op.RESHAPE, Op.SCATTER):
         chain += [new] * (new.op is Op.SCATTER)
         new = new.operands[0]
-    return chain if new is old else []
+    return new, chain

@@ -306,3 +306,30 @@ def test_a_condition_must_be_a_scalar(gpu, shape):
             return "refused"
 
     assert outcome(gpu) == outcome("/CPU:0")
+
+
+@pytest.mark.parametrize("shares", [False, True], ids=["apart", "shared"])
+def test_a_table_that_decays_before_its_scatter_is_updated_whole_or_not_at_all(plugin, gpu, shares):
+    start = np.arange(40 * 70, dtype=np.float32).reshape(40, 70)
+
+    def states(device):
+        with tf.device(device):
+            moment, other, weights = (tf.Variable(start + k) for k in range(3))
+
+            @tf.function
+            def step(rows, checked):
+                updates = tf.gather(weights, rows) + tf.gather(start[0], checked)
+                new = tf.tensor_scatter_nd_add(moment / 2, rows[:, None], updates)
+                source = new if shares else tf.reverse(other, [0])
+                other.assign(tf.tensor_scatter_nd_sub(source, rows[:, None], updates))
+                weights.assign_sub(moment.assign(new))
+
+            rows = tf.constant([3, 39, 3])
+            step(rows, tf.constant(1))
+            with pytest.raises(Bad):
+                step(rows, tf.constant(70))
+                weights.numpy()
+            step(rows - 1, tf.constant(2))
+            return [x.numpy() for x in (moment, other, weights)]
+
+    np.testing.assert_array_equal(states(gpu), states("/CPU:0"))

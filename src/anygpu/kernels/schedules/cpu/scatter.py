@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anygpu.ir.build import REPLACERS
-from anygpu.ir.symbolic.sizes import Axis, ceil_div, least
+from anygpu.ir.symbolic.sizes import Axis, ceil_div, hint, least
 from anygpu.kernels.language import INDEX, Builder, all_of, index
 from anygpu.kernels.profile import Profile
 from anygpu.kernels.schedules.cpu.vectors import sweep, vector_width
@@ -12,13 +12,16 @@ from anygpu.kernels.section import Section
 from anygpu.kernels.work import Apply, Element, Scatter, Store, effort, load
 
 _STRIP = 32  # columns: CPUs fetch cache lines in pairs, which threads should not share
+_SPARSE = 8  # rows for each update
 
 
 def schedule(work: Scatter, title: str, profile: Profile) -> list[Section]:
-    """Columns are shared out first, since that is even however the updates crowd into rows."""
+    """Columns are shared out first, since that is even however the updates crowd into rows. But a
+    table is filled faster in whole rows."""
     kernel, dtype, offset = Builder(), work.target.dtype, work.offset
     rows, columns, threads = work.row.extent, work.column.extent, profile.compute_units
-    strip = ceil_div(columns, threads * _STRIP) * _STRIP
+    mostly_fills = not work.is_in_place and hint(rows) >= _SPARSE * hint(work.update.extent)
+    strip = ceil_div(columns, (1 if mostly_fills else threads) * _STRIP) * _STRIP
     piece = Axis("piece", ceil_div(columns, strip))
     band = Axis("band", least(ceil_div(threads, piece.extent), rows))
     items, height = piece.extent * band.extent, ceil_div(rows, band.extent)
