@@ -195,7 +195,7 @@ def _reads_by_table(work: Contraction, width: int) -> bool:
 
 def _left_operand(work: Contraction, blocking: Blocking) -> InPlace:
     if _reads_by_table(work, blocking.width):
-        return ByTable(work, blocking.rows, blocking.deepest)
+        return ByTable(work, blocking.rows, blocking.deepest, blocking.width)
     if InBands.takes(work):
         return InBands(work, blocking.rows, blocking.depth)
     if Widened.takes(work, blocking.width):

@@ -28,7 +28,7 @@ from anygpu.kernels.language import (
     register_type,
     vector,
 )
-from anygpu.kernels.schedules.cpu.lookahead import Lookahead, far_loads
+from anygpu.kernels.schedules.cpu.lookahead import Lookahead, far_loads, is_far
 from anygpu.kernels.schedules.cpu.panels import AHEAD
 from anygpu.kernels.schedules.cpu.vectors import aligned, prefetch
 from anygpu.kernels.schedules.shared.emit import Emitter
@@ -39,6 +39,7 @@ Reader: TypeAlias = Callable[[Size], Callable[[int], Value]]
 
 BAND = 96  # rows; a multiple of every tile height and of the vector width
 _PIECE, _VECTOR = 24, 8  # rows of a band that are copied together, and in one load
+_CACHE_LINE = 16  # elements
 
 
 class Slab(NamedTuple):
@@ -134,12 +135,13 @@ class ByTable(InPlace):
 
     _shifts: Pointer
 
-    def __init__(self, work: Contraction, rows: int, deepest: int) -> None:
+    def __init__(self, work: Contraction, rows: int, deepest: int, width: int) -> None:
         super().__init__(work, rows)
         load = self._loaded(work.a)
         assert isinstance(load, Load)  # see `takes`
         self._deepest, self._load = deepest, load
         self._start = substitute(self._load.offset, {work.k: 0})
+        self._waits_for_memory = width >= _CACHE_LINE and is_far(load.buffer)
 
     @classmethod
     def distances(cls, work: Contraction, rows: int) -> list[int] | None:
@@ -194,6 +196,9 @@ class ByTable(InPlace):
             if not distances:
                 return lambda row: value(windows[row][self._shifts[line]])
             first = kernel.pointer("first", windows[0] + self._shifts[line])
+            if self._waits_for_memory and distances[1] >= _CACHE_LINE:
+                # The lines of k that share a cache line each fetch it for one of the coming rows.
+                first.prefetch((self.rows + line % _CACHE_LINE) * distances[1])
             return lambda row: value(first[distances[row]])
 
         return read
