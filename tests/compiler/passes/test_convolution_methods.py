@@ -144,3 +144,25 @@ def test_a_transposed_convolution_multiplies_no_zeros(device_as, profile, side, 
     assert volume == dy.size * side * side * 96
     actual = standalone.run(device_as(profile), graph, [dy, filters])
     assert_close(actual, by_taps(x, filters, dy, geometry)[1:2])
+
+
+@pytest.mark.parametrize("profile", ["cpu16", "gfx803"])
+@pytest.mark.parametrize(
+    ("window", "strides", "dilations", "before", "channels", "count"),
+    [
+        ((5, 5), (1, 1), (1, 1), (2, 2), 8, 3),
+        ((3, 2), (2, 1), (1, 3), (0, 4), 5, 1),
+        ((1, 4), (1, 1), (1, 1), (0, 0), 64, 8),
+        ((3, 3), (1, 1), (2, 1), (1, 0), 2, 16),  # in the input gradient
+    ],
+)
+def test_taps_fill_the_tile_of_a_few_filters(
+    device_as, profile, window, strides, dilations, before, channels, count, monkeypatch
+):
+    monkeypatch.setattr(convolution, "_WORTH_A_LAUNCH", 0)
+    geometry = Geometry((7, 13), (4, 11), window, strides, dilations, before)
+    arrays = arrays_for(geometry, channels, count)
+    graph = graph_of(all_three(convolution.DIRECT, geometry), arrays)
+    columns = [node.shape[2] for node in graph.nodes() if node.op is Op.CONTRACT]
+    assert min(channels, count) not in columns
+    assert_close(standalone.run(device_as(profile), graph, arrays), by_taps(*arrays, geometry))

@@ -16,13 +16,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anygpu.ir.compose import dilated, from_position, matmul, narrow, pad, where
-from anygpu.ir.dtypes import INT64
+from anygpu.ir.dtypes import HALVES, INT64
 from anygpu.ir.graph import ConvolveNode, Node
 from anygpu.ir.symbolic.sizes import Shape, Size, ceil_div, greatest, hint, least, product, same
 from anygpu.ir.value import Value
 
 _MOST_TAPS = 49  # of a depthwise window that is written out
 _FEWEST_COLUMNS = 32  # that fill a product's tile
+_FEW_FILTERS = 8  # that leave half of a vector idle
 _WORTH_A_LAUNCH = 1 << 23  # multiply-adds
 
 
@@ -87,8 +88,69 @@ def convolve(x: Value, filters: Value, geometry: Geometry) -> Value:
     shape, groups = [x.shape[0], *geometry.outputs, filters.shape[-1]], geometry.groups
     if groups > 1 and same(filters.shape[-2], 1) and product(geometry.window) <= _MOST_TAPS:
         return _depthwise(x, filters, geometry).reshape(shape).cast(x.dtype)
+    if _taps_become_filters(x, filters.shape[-1], geometry):
+        return _by_columns(x, filters, geometry)
     result = matmul(_windows(x, geometry), _by_group(filters, groups))
     return result.transpose([1, 0, 2]).reshape(shape)
+
+
+def _taps_become_filters(x: Value, count: Size, geometry: Geometry) -> bool:
+    """A few filters, as in a layer that gives an image, leave most of a product's tile idle. The
+    taps of the last axis can fill it. A 16-bit product would round each tap's sum."""
+    taps, depth = geometry.window[-1], product(geometry.window[:-1]) * x.shape[-1]
+    return (
+        isinstance(count, int)
+        and count <= _FEW_FILTERS
+        and geometry.groups == geometry.strides[-1] == 1
+        and x.dtype not in HALVES
+        and taps > 1
+        and taps * count <= min(_FEWEST_COLUMNS, hint(depth) // 2)
+        and 2 * hint(geometry.reach[-1]) <= 3 * hint(geometry.outputs[-1])
+        and hint(x.shape[0] * product(geometry.outputs) * depth) * taps * count >= _WORTH_A_LAUNCH
+    )
+
+
+def _column_windows(x: Value, geometry: Geometry) -> Value:
+    """[1, batch * outputs, window * channels] for windows one tap wide, on all padded columns."""
+    outputs, window = (*geometry.outputs[:-1], geometry.reach[-1]), (*geometry.window[:-1], 1)
+    return _windows(x, replace(geometry, outputs=outputs, window=window))
+
+
+def _taps_swapped(filters: Value) -> Value:
+    """The last axis of the window and the channels change places."""
+    *rest, taps, channels, count = range(filters.rank)
+    return filters.transpose([*rest, channels, taps, count])
+
+
+def _by_columns(x: Value, filters: Value, geometry: Geometry) -> Value:
+    """Each column of the filters meets each column of the image, and a map adds those up."""
+    taps, count, dilation = geometry.window[-1], filters.shape[-1], geometry.dilations[-1]
+    used, rows = taps * int(count), [x.shape[0], *geometry.outputs[:-1]]
+    stored = 1 << (used - 1).bit_length()  # whole vectors
+    matrix = _taps_swapped(filters).reshape([filters.size // used, used])
+    sums = matmul(_column_windows(x, geometry), pad(matrix, [(0, 0), (0, stored - used)]))
+    sums = sums.reshape([*rows, geometry.reach[-1], stored])
+
+    def term(tap: int) -> Value:
+        return sums.view(
+            [*rows, geometry.outputs[-1], count],
+            lambda *at: [*at[:-2], at[-2] + tap * dilation, tap * count + at[-1]],
+        )
+
+    return functools.reduce(operator.add, map(term, range(taps)))
+
+
+def _filter_gradient_by_columns(x: Value, dy: Value, geometry: Geometry) -> Value:
+    """The transpose of `_by_columns`: `dy` is moved once for each tap."""
+    taps, count, dilation = geometry.window[-1], dy.shape[-1], geometry.dilations[-1]
+    margin, columns = (taps - 1) * dilation, [*dy.shape[:-2], geometry.reach[-1]]
+    padded = pad(dy, [*[(0, 0)] * geometry.rank, (margin, margin), (0, 0)])
+    moved = padded.view(
+        [*columns, taps, count], lambda *at: [*at[:-3], at[-3] + margin - at[-2] * dilation, at[-1]]
+    )
+    windows = _column_windows(x, geometry).transpose([0, 2, 1])
+    sums = matmul(windows, moved.reshape([product(columns), taps * count]))
+    return _taps_swapped(sums.reshape([*geometry.window[:-1], x.shape[-1], taps, count]))
 
 
 def _depthwise(x: Value, filters: Value, geometry: Geometry) -> Value:
@@ -112,6 +174,8 @@ def _depthwise(x: Value, filters: Value, geometry: Geometry) -> Value:
 def filter_gradient(x: Value, dy: Value, geometry: Geometry) -> Value:
     rank, groups = geometry.rank, geometry.groups
     shape = [*geometry.window, x.shape[-1] // groups, dy.shape[-1]]
+    if _taps_become_filters(x, dy.shape[-1], geometry):
+        return _filter_gradient_by_columns(x, dy, geometry)
     if groups == 1 or not same(shape[-2], 1):
         sums = matmul(_windows(x, geometry).transpose([0, 2, 1]), _by_group(dy, groups))
         return sums.transpose([1, 0, 2]).reshape(shape)
