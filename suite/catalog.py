@@ -18,6 +18,7 @@ class Program:
     arguments: tuple[object, ...] = ()
     uses_tf_keras: bool = False
     # Stock is given oneDNN on any processor, unless that would take minutes a step without AVX-512.
+    # It is then timed with its own choice of kernels, and Eigen's give the results to compare.
     forces_onednn: bool = True
     norm: float = math.inf  # the order of the one in which results are compared
 

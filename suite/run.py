@@ -113,11 +113,15 @@ def _row(name: str, options: argparse.Namespace) -> tuple[list[str], list[str]]:
     with ExitStack() as stack:
         stock, own = Run(name, theirs, stack), Run(name, ours, stack)
         speed = speed_up(own, stock, options.seconds) if options.seconds else None
-    runs = {"its own profile": own}
+    reference = stock
+    if not program.forces_onednn:  # stock's own choice depends on the processor
+        with ExitStack() as stack:
+            reference = Run(name, theirs | {"TF_ENABLE_ONEDNN_OPTS": "0"}, stack)
+    expected, runs = reference.results, {"its own profile": own}
     for profile in options.profiles:
         with ExitStack() as stack:
             runs[profile] = Run(name, ours | {"ANYGPU_PROFILE": profile}, stack)
-    differences = {k: difference(x.results, stock.results, program.norm) for k, x in runs.items()}
+    differences = {k: difference(x.results, expected, program.norm) for k, x in runs.items()}
     faults = [f"under {k}, {x}" for k, x in differences.items() if x]
     agrees = "no" if faults else "yes"
     faults += [f"under {k}, nothing ran on the device" for k in runs if not runs[k].launches]
